@@ -1,0 +1,23 @@
+"""The names of everything that we read from or write to an AnnData."""
+
+SPLICED = "spliced"
+UNSPLICED = "unspliced"
+
+PROPORTIONS = "X_topics"
+"""`obsm`: a cells x topics array whose rows sum to 1."""
+
+DOMINANT_TOPIC = "topic"
+"""`obs`: each cell's largest topic, as a categorical over all topic names."""
+
+TOPICS = "topics"
+"""`uns`: `names`, the columns of the proportions, and `components`, the loadings in `varm`."""
+
+
+def loadings_key(component: str) -> str:
+    """`varm`: a genes x topics DataFrame of one component, such as `rho`."""
+    return f"loadings_{component}"
+
+
+def topic_names(n_topics: int) -> list[str]:
+    """The names of topics that the user hasn't named."""
+    return [f"topic_{topic}" for topic in range(n_topics)]
