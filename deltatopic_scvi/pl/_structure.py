@@ -1,0 +1,111 @@
+"""The structure plot: each cell as a stacked bar of its topics."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from anndata import AnnData
+from matplotlib.axes import Axes
+from scipy.cluster.hierarchy import leaves_list, linkage
+
+from ..tl._inputs import Labels, Proportions, as_groups, as_proportions, pick_topics
+from ._axes import OTHER_COLOR, longest_inches, new_axes, plain_all, side_legend
+from ._palette import Palette, topic_colors
+
+MAX_GROUPS = 200
+
+
+def structure(
+    adata: Proportions,
+    *,
+    groupby: Labels | None = None,
+    topics: Sequence[str] | None = None,
+    n_cells: int = 2000,
+    palette: Palette = None,
+    legend: bool = True,
+    seed: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw each cell as a stacked bar of its topic proportions, with similar cells side by side.
+
+    Parameters
+    ----------
+    adata
+        An annotated AnnData, or cells x topics proportions as a DataFrame or an array.
+    groupby
+        A column of `obs`, or one label a cell. Groups follow the order of the categories. Their widths
+        follow their sizes, but a rare group is widened until its label fits.
+    topics
+        The topics to colour, from the bottom up. The rest are pooled in grey.
+    n_cells
+        About how many cells to draw. Larger groups are sampled at random.
+    palette
+        Colours by topic; see :func:`topic_colors`.
+    legend
+        Whether to name the colours beside the plot.
+    seed
+        Seeds the sample of cells.
+    ax
+        The axes to draw on.
+    """
+    if n_cells < 1:
+        raise ValueError(f"`n_cells` must be at least 1, not {n_cells}.")
+    table = as_proportions(adata)
+    shown = pick_topics(table.columns, topics)
+    groups = as_groups(np.zeros(len(table), int) if groupby is None else groupby, adata, table.index)
+    if (n_groups := len(groups.categories)) > MAX_GROUPS:
+        raise ValueError(f"`groupby` has {n_groups} groups, and {MAX_GROUPS} fit. Pass a coarser label.")
+
+    plot_inches = max(8, 0.25 * n_groups)
+    widths = np.maximum(np.bincount(groups.codes) / len(table), 0.2 / plot_inches)
+    widths /= widths.sum()
+    gap = min(0.006, 0.1 / n_groups)
+    starts = np.cumsum(widths + gap) - widths - gap
+    rng, values = np.random.default_rng(seed), table.to_numpy()
+    edges, bars = [], []
+    for code, (start, width) in enumerate(zip(starts, widths, strict=True)):
+        members = np.flatnonzero(groups.codes == code)
+        cells = values[rng.choice(members, min(len(members), int(np.ceil(width * n_cells))), replace=False)]
+        edges.append(np.linspace(start, start + width, len(cells) + 1))
+        bars += [cells[_similar_together(cells)], np.zeros((1, cells.shape[1]))]  # the empty bar is the gap
+    x, stacked = np.concatenate(edges), np.concatenate(bars)
+
+    if palette is None and isinstance(adata, AnnData):
+        palette = adata
+    all_colors = topic_colors(table.columns, palette=palette)
+    colors = {topic: all_colors[topic] for topic in shown}
+    heights = stacked[:, table.columns.get_indexer(shown)]
+    if len(shown) < table.shape[1]:
+        colors["other topics"] = OTHER_COLOR
+        heights = np.column_stack([heights, stacked.sum(axis=1) - heights.sum(axis=1)])
+
+    legend_inches = legend * -(-len(colors) // 16) * (0.4 + longest_inches(colors))
+    ax = new_axes(ax, plot_inches + 0.7 + legend_inches, 3 + longest_inches(groups.categories))
+    ax.stackplot(x, heights.T, colors=list(colors.values()), step="post", lw=0, aa=False, rasterized=True)
+    ax.set(xlim=(0, x[-1]), ylim=(0, 1), ylabel="Topic proportion", xticks=[])
+    if groupby is None:
+        ax.set_xlabel("Cells")
+    else:
+        ax.set_xticks(starts + widths / 2, plain_all(groups.categories), rotation=90, fontsize=9)
+    ax.spines[["top", "right", "bottom"]].set_visible(False)
+    if legend:
+        side_legend(ax, dict(reversed(colors.items())))  # top down, as they are stacked
+    return ax
+
+
+def _similar_together(cells: np.ndarray) -> np.ndarray:
+    """An order of cells: blocks by dominant topic, like beside like, each fading into the next."""
+    dominant = cells.argmax(axis=1)
+    blocks = [np.flatnonzero(dominant == topic) for topic in np.unique(dominant)]
+    centres = np.array([cells[block].mean(axis=0) for block in blocks])
+    if len(blocks) > 2:
+        path = leaves_list(linkage(np.sqrt(centres), "average", optimal_ordering=True))
+        blocks, centres = [blocks[step] for step in path], centres[path]
+    neighbours = np.pad(centres, ((1, 1), (0, 0)), mode="edge")
+    # A block with no neighbour starts from its purest cells.
+    directions = neighbours[2:] - neighbours[:-2] if len(blocks) > 1 else -centres
+    order = []
+    for block, centre, onward in zip(blocks, centres, directions, strict=True):
+        centred = cells[block] - centre
+        gradient = np.linalg.svd(centred, full_matrices=False)[2][0]
+        order.append(block[np.argsort(centred @ gradient * np.copysign(1, gradient @ onward))])
+    return np.concatenate(order)

@@ -1,0 +1,1 @@
+"""Analyses of topics, on AnnData and DataFrames from any topic model."""
