@@ -1,6 +1,20 @@
 """Plots of topics. Each takes `ax` and returns its axes."""
 
+from ._gsea import gsea
+from ._heatmaps import marker_scores, match_topics, top_genes, topics_by_group
 from ._palette import topic_colors
 from ._structure import structure
+from ._survival import forest, kaplan_meier, volcano
 
-__all__ = ["structure", "topic_colors"]
+__all__ = [
+    "forest",
+    "gsea",
+    "kaplan_meier",
+    "marker_scores",
+    "match_topics",
+    "structure",
+    "top_genes",
+    "topic_colors",
+    "topics_by_group",
+    "volcano",
+]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cache
+from typing import TypeAlias
 
 import numpy as np
 from anndata import AnnData
@@ -9,7 +10,7 @@ from matplotlib.colors import TABLEAU_COLORS, to_hex, to_rgb
 
 from .. import _keys
 
-Palette = AnnData | Mapping[str, str] | None
+Palette: TypeAlias = AnnData | Mapping[str, str] | None
 
 _RGB_TO_CONES = np.array([[0.4122, 0.5363, 0.0514], [0.2119, 0.6807, 0.1074], [0.0883, 0.2817, 0.6300]])
 _CONES_TO_OKLAB = np.array([[0.2105, 0.7936, -0.0041], [1.9780, -2.4286, 0.4506], [0.0259, 0.7828, -0.8087]])
@@ -63,6 +64,14 @@ def topic_colors(topics: Iterable[str], *, palette: Palette = None) -> dict[str,
         topic: given.get(topic, _colors()[slot % _N_COLORS])
         for topic, slot in zip(topics, slots, strict=True)
     }
+
+
+def colors_for(
+    shown: Iterable[str], topics: Iterable[str], palette: Palette, data: object = None
+) -> list[str]:
+    """The colours of some of a model's topics; the plotted `data` gives them if no palette does."""
+    colors = topic_colors(topics, palette=data if palette is None and isinstance(data, AnnData) else palette)
+    return [colors[topic] for topic in shown]
 
 
 def _stored_colors(adata: AnnData) -> dict[str, str]:

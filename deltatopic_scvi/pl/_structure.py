@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-from anndata import AnnData
 from matplotlib.axes import Axes
 from scipy.cluster.hierarchy import leaves_list, linkage
 
 from ..tl._inputs import Labels, Proportions, as_groups, as_proportions, pick_topics
 from ._axes import OTHER_COLOR, longest_inches, new_axes, plain_all, side_legend
-from ._palette import Palette, topic_colors
+from ._palette import Palette, colors_for
 
 MAX_GROUPS = 200
 
@@ -69,10 +68,7 @@ def structure(
         bars += [cells[_similar_together(cells)], np.zeros((1, cells.shape[1]))]  # the empty bar is the gap
     x, stacked = np.concatenate(edges), np.concatenate(bars)
 
-    if palette is None and isinstance(adata, AnnData):
-        palette = adata
-    all_colors = topic_colors(table.columns, palette=palette)
-    colors = {topic: all_colors[topic] for topic in shown}
+    colors = dict(zip(shown, colors_for(shown, table.columns, palette, adata), strict=True))
     heights = stacked[:, table.columns.get_indexer(shown)]
     if len(shown) < table.shape[1]:
         colors["other topics"] = OTHER_COLOR

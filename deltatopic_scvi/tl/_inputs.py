@@ -1,7 +1,8 @@
 """Turn what users pass as proportions, loadings or cell labels into checked tables."""
 
+import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,9 @@ from anndata import AnnData
 
 from .. import _keys
 
-Proportions = AnnData | pd.DataFrame | np.ndarray
-Labels = str | Sequence[Any] | np.ndarray | pd.Series
+Proportions: TypeAlias = AnnData | pd.DataFrame | np.ndarray
+Loadings: TypeAlias = AnnData | pd.DataFrame | pd.Series
+Labels: TypeAlias = str | Sequence[Any] | np.ndarray | pd.Series
 
 
 def some(values: Iterable[Any], limit: int = 5) -> str:
@@ -19,7 +21,12 @@ def some(values: Iterable[Any], limit: int = 5) -> str:
     return ", ".join(repr(str(value)) for value in values[:limit]) + (", ..." if len(values) > limit else "")
 
 
-def _numeric_table(table: pd.DataFrame, what: str) -> pd.DataFrame:
+def numeric_table(table: pd.DataFrame | np.ndarray, what: str) -> pd.DataFrame:
+    """Finite floats, with one named column a topic."""
+    if not isinstance(table, pd.DataFrame):
+        if np.ndim(table) != 2:
+            raise ValueError(f"The {what} must be an annotated AnnData, or a matrix with one column a topic.")
+        table = pd.DataFrame(table, columns=_keys.topic_names(np.shape(table)[1]))
     if table.empty:
         raise ValueError(f"The {what} are empty: their shape is {table.shape}.")
     if text := [name for name, dtype in table.dtypes.items() if not pd.api.types.is_numeric_dtype(dtype)]:
@@ -48,12 +55,9 @@ def as_proportions(data: Proportions) -> pd.DataFrame:
             names = data.uns.get(_keys.TOPICS, {}).get("names", _keys.topic_names(stored.shape[1]))
             stored = pd.DataFrame(np.asarray(stored), index=data.obs_names, columns=list(names))
         data = stored
-    elif not isinstance(data, pd.DataFrame):
-        if np.ndim(data) != 2:
-            raise ValueError("Expected an annotated AnnData or a cells x topics matrix of proportions.")
-        data = pd.DataFrame(data, columns=_keys.topic_names(np.shape(data)[1]))
-    table = _numeric_table(data, "proportions")
-    if not are_proportions(table):
+    table = numeric_table(data, "proportions")
+    # The tolerance lets through a file that was rounded to two decimals.
+    if table.to_numpy().min() < 0 or not np.allclose(table.to_numpy().sum(axis=1), 1, atol=0.05):
         raise ValueError(
             "Proportions must be cells x topics, non-negative, with rows that sum to 1. "
             "Divide non-negative factors by their row sums first."
@@ -61,10 +65,63 @@ def as_proportions(data: Proportions) -> pd.DataFrame:
     return table
 
 
-def are_proportions(table: pd.DataFrame) -> bool:
-    """Whether each row is a composition, allowing for a file rounded to two decimals."""
-    values = table.to_numpy()
-    return bool(values.min() >= 0 and np.allclose(values.sum(axis=1), 1, atol=0.05))
+def stored_components(adata: AnnData) -> list[str]:
+    """The names of the loadings in an annotated AnnData."""
+    components = list(adata.uns.get(_keys.TOPICS, {}).get("components", []))
+    if not components:
+        raise KeyError("This AnnData holds no loadings. Call `model.annotate(adata)` first.")
+    return components
+
+
+def as_loadings(data: Loadings, component: str | None = None) -> pd.DataFrame:
+    """Genes x topics, one row a name: where a name repeats, each topic keeps its strongest loading."""
+    if isinstance(data, AnnData):
+        components = stored_components(data)
+        if component is None and len(components) == 1:
+            component = components[0]
+        if component not in components:
+            raise ValueError(f"`component` must be one of {some(components)}, not {component!r}.")
+        data = data.varm[_keys.loadings_key(component)]
+    elif isinstance(data, pd.Series):
+        data = data.to_frame(_keys.topic_names(1)[0] if data.name is None else data.name)
+    if not isinstance(data, pd.DataFrame):
+        raise TypeError(
+            "Loadings must be a genes x topics DataFrame, as from `model.get_loadings()`, "
+            f"or an annotated AnnData, not {type(data).__name__}."
+        )
+    table = numeric_table(data, "loadings")
+    table = table[table.index.notna()]
+    table.index = table.index.astype(str)
+    if table.index.has_duplicates:
+        by_name = table.groupby(level=0, sort=False)
+        highest, lowest = by_name.max(), by_name.min()
+        table = highest.where(highest >= -lowest, lowest)
+    return table
+
+
+def match_genes(genes: pd.Index, wanted: pd.Index, source: str) -> np.ndarray:
+    """The position of each wanted name among the unique `genes`, or -1.
+
+    Letter case and Ensembl versions are ignored only where the two lists plainly differ in them,
+    since some species have genes that differ by case alone.
+    """
+    exact = genes.get_indexer(wanted)
+    ours, theirs = (
+        names.astype(str).str.strip().str.upper().str.replace(r"^(ENS[A-Z]*\d+)\.\d+$", r"\1", regex=True)
+        for names in (genes, wanted)
+    )
+    unambiguous = ~ours.duplicated(keep=False)
+    loose = np.append(np.flatnonzero(unambiguous), -1)[ours[unambiguous].get_indexer(theirs)]
+    gained = (exact < 0) & (loose >= 0)
+    if gained.sum() <= 0.1 * (exact >= 0).sum():
+        return exact
+    example = gained.argmax()
+    warnings.warn(
+        f"Matched {gained.sum()} genes of {source} by ignoring case or Ensembl version, such as "
+        f"{wanted[example]!r} to {genes[loose[example]]!r}. Between species, orthologues are more exact.",
+        stacklevel=4,
+    )
+    return np.where(gained, loose, exact)
 
 
 def as_groups(groupby: Labels, data: Proportions, cells: pd.Index) -> pd.Categorical:
@@ -93,7 +150,7 @@ def pick_topics(available: pd.Index, topics: str | Sequence[str] | None) -> list
     """The topics asked for, or all of them."""
     if topics is None:
         return list(available)
-    picked = list(dict.fromkeys([topics] if np.ndim(topics) == 0 else topics))
+    picked: list[Any] = list(dict.fromkeys([topics] if np.ndim(topics) == 0 else topics))
     if (unknown := [topic for topic in picked if topic not in available]) or not picked:
         raise KeyError(f"No topic named {some(unknown) or 'at all'}. The topics are {some(available)}.")
-    return picked  # type: ignore[return-value]
+    return picked

@@ -1,0 +1,186 @@
+"""Heatmaps that say what topics are: their genes, their cells and their twins in another model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.patches import Rectangle
+
+from .. import tl
+from ..tl._gene_sets import GeneSets
+from ..tl._inputs import Labels, Loadings, Proportions, as_loadings, pick_topics, some, stored_components
+from ..tl._match import Components, best_pairs, topic_correlations
+from ._axes import plain_all
+from ._grid import along_diagonal, grid_axes, heatmap, signed_scale
+from ._palette import Palette, colors_for
+
+_SYMBOLS = {"rho": "ρ (rho)", "delta": "δ (delta)", "beta": "β (beta)"}
+
+
+def top_genes(
+    loadings: Loadings | Mapping[str, pd.DataFrame],
+    *,
+    component: str | None = None,
+    n_genes: int | None = None,
+    direction: Literal["up", "down", "both"] = "up",
+    topics: Sequence[str] | None = None,
+    vmax: float | None = None,
+    palette: Palette = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw each topic's top genes, with their loadings in every component side by side.
+
+    Parameters
+    ----------
+    loadings
+        An annotated AnnData, a genes x topics DataFrame, or such DataFrames by component, as in
+        `{"delta": ..., "rho": ..., "beta": ...}`. A gene that a component lacks is grey there.
+    component
+        The component that picks the genes and is drawn first. By default the first one.
+    n_genes
+        Genes a topic; by default up to 10, and about 64 in all. A gene is drawn once, and a zero never.
+    direction
+        Pick the highest loadings, the lowest, or the largest of either sign.
+    topics
+        The topics to show. A component with none of them, from another model, is shown whole.
+    vmax
+        Where the colours end. By default a few extreme loadings are clipped.
+    palette
+        Colours by topic; see :func:`topic_colors`.
+    ax
+        The axes to draw on.
+    """
+    if isinstance(loadings, AnnData):
+        tables = {name: as_loadings(loadings, name) for name in stored_components(loadings)}
+    else:
+        named = loadings if isinstance(loadings, Mapping) else {component or "": loadings}
+        tables = {name: as_loadings(table) for name, table in named.items()}
+    component = next(iter(tables), "") if component is None else component
+    if component not in tables:
+        raise ValueError(f"`component` must be one of {some(tables)}, not {component!r}.")
+    tables = {component: tables[component]} | tables
+    shown = pick_topics(tables[component].columns, topics)
+    genes = _pick_genes(tables[component][shown], n_genes, direction)
+
+    blocks, colors = [], []
+    for table in tables.values():
+        columns = [topic for topic in shown if topic in table] if topics is not None else []
+        blocks.append(table.reindex(index=genes, columns=columns or table.columns))
+        colors += colors_for(blocks[-1].columns, table.columns, palette, loadings)
+    values = pd.concat(blocks, axis=1)
+    ax = grid_axes(ax, genes, values.columns, colors)
+    widths = np.array([block.shape[1] for block in blocks])
+    ends = np.cumsum(widths) - 0.5
+    for end in ends[:-1]:
+        ax.axvline(end, color="black", lw=1)
+    titles = ax.secondary_xaxis("top")
+    titles.set_ticks(ends - widths / 2, plain_all(_SYMBOLS.get(name, name) for name in tables))
+    titles.tick_params(length=0)
+    vmax = vmax or np.quantile(values.abs().max(axis=1), 0.9, method="higher")
+    return heatmap(ax, values, signed_scale(values, vmax), "Loading")
+
+
+def _pick_genes(table: pd.DataFrame, n_genes: int | None, direction: str) -> list[str]:
+    strengths = {"up": table, "down": -table, "both": table.abs()}
+    if direction not in strengths:
+        raise ValueError(f"`direction` must be one of {some(strengths)}, not {direction!r}.")
+    if n_genes is None:
+        n_genes = int(np.clip(64 // table.shape[1], 1, 10))
+    best = (column[column > 0].nlargest(n_genes).index for _, column in strengths[direction].items())
+    genes = list(dict.fromkeys(gene for names in best for gene in names))
+    if not genes:
+        raise ValueError(f"No gene to draw with `direction={direction!r}` and `n_genes={n_genes}`.")
+    return genes
+
+
+def topics_by_group(
+    adata: Proportions,
+    groupby: Labels,
+    *,
+    topics: Sequence[str] | None = None,
+    palette: Palette = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw each topic's mean proportion in each group of cells, such as cell types.
+
+    Parameters
+    ----------
+    adata, groupby
+        As in :func:`deltatopic_scvi.tl.topics_by_group`.
+    topics
+        The topics to show, in order. By default all, ordered by the group where each peaks.
+    palette
+        Colours by topic; see :func:`topic_colors`.
+    ax
+        The axes to draw on.
+    """
+    means = tl.topics_by_group(adata, groupby)
+    shown = along_diagonal(means) if topics is None else means[pick_topics(means.columns, topics)]
+    ax = grid_axes(ax, shown.index, shown.columns, colors_for(shown.columns, means.columns, palette, adata))
+    scale = ScalarMappable(Normalize(0, shown.to_numpy().max() or 1), "Blues")
+    return heatmap(ax, shown, scale, "Mean proportion")
+
+
+def marker_scores(
+    loadings: Loadings,
+    markers: GeneSets,
+    *,
+    component: str | None = None,
+    topics: Sequence[str] | None = None,
+    palette: Palette = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the mean loading of each marker list in each topic.
+
+    Parameters
+    ----------
+    loadings, markers, component
+        As in :func:`deltatopic_scvi.tl.marker_scores`.
+    topics
+        The topics to show, in order. By default all, ordered by the list where each peaks.
+    palette
+        Colours by topic; see :func:`topic_colors`.
+    ax
+        The axes to draw on.
+    """
+    means = tl.marker_scores(loadings, markers, component=component)
+    shown = along_diagonal(means) if topics is None else means[pick_topics(means.columns, topics)]
+    ax = grid_axes(
+        ax, shown.index, shown.columns, colors_for(shown.columns, means.columns, palette, loadings)
+    )
+    return heatmap(ax, shown, signed_scale(shown), "Mean loading")
+
+
+def match_topics(
+    first: Proportions,
+    second: Proportions,
+    *,
+    component: Components = None,
+    palette: Palette = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the correlations between two models' topics, with the pairs boxed along the diagonal.
+
+    Parameters
+    ----------
+    first, second, component
+        As in :func:`deltatopic_scvi.tl.match_topics`.
+    palette
+        Colours of the first model's topics; see :func:`topic_colors`.
+    ax
+        The axes to draw on.
+    """
+    correlations = topic_correlations(first, second, component)
+    pairs = best_pairs(correlations)
+    shown = correlations.loc[pairs["first"].dropna(), pairs["second"].dropna()].T
+    colors = colors_for(shown.columns, correlations.index, palette, first)
+    ax = grid_axes(ax, shown.index, shown.columns, colors)
+    ax.set(xlabel="First model", ylabel="Second model")
+    for step in range(pairs["correlation"].count()):
+        ax.add_patch(Rectangle((step - 0.5, step - 0.5), 1, 1, fill=False, edgecolor="black", lw=1))
+    return heatmap(ax, shown, signed_scale(shown, 1), "Correlation")

@@ -1,0 +1,247 @@
+"""Test topics against survival in bulk cohorts, and pool the cohorts."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import stats
+from statsmodels.duration.survfunc import survdiff
+
+from . import _cohort
+from ._cox import CoxModel
+from ._inputs import Loadings, as_loadings, some
+
+_MIN_TOPIC_OVERLAP = 0.05  # below this, standardising would blow a topic's leftovers up into a score
+
+
+@dataclass(frozen=True, repr=False)
+class SurvivalResult:
+    """What :func:`survival` found. Hazard ratios are per standard deviation of a topic's score.
+
+    Attributes
+    ----------
+    cohorts
+        One row a cohort and topic: the Cox model, the log-rank test, and the samples and genes used.
+    meta
+        One row a topic: fixed effect, random effects (`dl_*`), heterogeneity, and FDR over topics.
+    outcomes
+        `time` and `event` of the samples used, indexed by cohort and sample.
+    scores
+        The same samples x topics, standardised within each cohort.
+    """
+
+    cohorts: pd.DataFrame
+    meta: pd.DataFrame
+    outcomes: pd.DataFrame
+    scores: pd.DataFrame
+
+    def __repr__(self) -> str:
+        best = self.meta.sort_values("pvalue")[["topic", "hazard_ratio", "pvalue", "qvalue", "dl_qvalue"]]
+        dropped = self.cohorts.groupby("cohort")["n_dropped"].first()
+        return (
+            f"SurvivalResult of {len(self.meta)} topics, {len(dropped)} cohorts and {len(self.outcomes)} "
+            f"samples ({dropped.sum()} dropped). The top of `.meta`:\n{best.head().to_string(index=False)}"
+        )
+
+
+def survival(
+    loadings: Loadings,
+    cohorts: Mapping[str, AnnData] | AnnData,
+    *,
+    time_key: str = "time",
+    event_key: str = "event",
+    event_value: Any = None,
+    covariates: str | Sequence[str] = (),
+    ridge: float = 0.0,
+    component: str | None = None,
+    layer: str | None = None,
+    assume_log: bool = False,
+    min_overlap: float = 0.1,
+) -> SurvivalResult:
+    """Test whether each topic's genes predict survival in bulk cohorts.
+
+    A sample's score is its log expression weighted by the topic's loadings, standardised within the
+    cohort. Each cohort gets a Cox model (Efron's ties) and a log-rank test of positive against negative
+    scores, and the Cox estimates are pooled by inverse variance.
+
+    Parameters
+    ----------
+    loadings
+        Genes x topics, or an annotated AnnData.
+    cohorts
+        Samples x genes AnnData of log expression, by name, or a single one.
+    time_key, event_key
+        The columns of `obs` with the follow-up time and whether it ended in the event. Samples that lack
+        either are dropped and counted.
+    event_value
+        The code, or a list of codes, that marks an event. Not needed for 0/1, booleans or dead/alive.
+    covariates
+        Columns of `obs` that the Cox model adjusts for. Samples that lack one are dropped and counted.
+    ridge
+        Subtracts `ridge / 2` times the sum of squared standardised coefficients from the log-likelihood.
+    component
+        Which loadings of an AnnData to use, such as `"delta"`.
+    layer
+        The cohorts' layer of log expression, if not `X`.
+    assume_log
+        Skip the check that refuses expression on a linear scale.
+    min_overlap
+        The least share of the loadings' absolute weight that each cohort's genes must cover.
+    """
+    weights = as_loadings(loadings, component)
+    if isinstance(cohorts, AnnData):
+        cohorts = {"cohort": cohorts}
+    if not (
+        isinstance(cohorts, Mapping) and cohorts and all(isinstance(c, AnnData) for c in cohorts.values())
+    ):
+        raise TypeError("`cohorts` must map names to samples x genes AnnData, with the outcomes in `obs`.")
+    if not 0 <= ridge < np.inf:
+        raise ValueError(f"`ridge` must be zero or more, not {ridge}.")
+    if not weights.to_numpy().any():
+        raise ValueError("Every loading is zero, so there is nothing to score.")
+    covariates = [covariates] if isinstance(covariates, str) else covariates
+
+    tests, outcomes, scores = [], {}, {}
+    for name, cohort in cohorts.items():
+        try:
+            time = _cohort.read_times(cohort.obs, time_key)
+            event = _cohort.read_events(cohort.obs, event_key, event_value)
+            adjust = _cohort.read_covariates(cohort.obs, covariates)
+            expression = _cohort.read_expression(
+                cohort, weights.index, layer=layer, assume_log=assume_log, name=name
+            )
+            overlap = _overlap(weights, expression.columns, cohort.var_names, min_overlap)
+            used = ~np.isnan(time + event) & adjust.notna().to_numpy().all(axis=1)
+            used &= expression.notna().to_numpy().any(axis=1)
+            design = _checked_design(adjust[used], event[used])
+        except ValueError as error:
+            raise ValueError(f"Cohort {name!r}: {error}") from None
+        samples = cohort.obs_names[used]
+        outcomes[name] = pd.DataFrame({"time": time[used], "event": event[used] == 1}, index=samples)
+        scores[name] = pd.DataFrame(
+            _cohort.topic_scores(expression[used], weights, name), index=samples, columns=weights.columns
+        )
+        scores[name].loc[:, ~(overlap >= min(min_overlap, _MIN_TOPIC_OVERLAP))] = np.nan
+        test = _test_topics(outcomes[name], scores[name], design, ridge)
+        test.insert(0, "cohort", name)
+        tests.append(test.assign(n_dropped=(~used).sum(), n_genes=expression.shape[1], overlap=overlap))
+
+    table = pd.concat(tests, ignore_index=True)
+    if len(failed := table[table["log_hr"].isna()]):
+        warnings.warn(
+            f"No estimate for {some(f'{row.topic} in {row.cohort}' for row in failed.itertuples())}: the "
+            "topic's genes are absent or constant there, or its score separates the outcomes completely.",
+            stacklevel=2,
+        )
+    if len(thin := table.loc[table["overlap"] < 0.5, "cohort"].unique()):
+        warnings.warn(
+            f"The genes of {some(thin)} cover under half of some topics' weight: see `.cohorts['overlap']`.",
+            stacklevel=2,
+        )
+    levels = ["cohort", "sample"]
+    return SurvivalResult(
+        table,
+        _pool(table, weights.columns),
+        pd.concat(outcomes, names=levels),
+        pd.concat(scores, names=levels),
+    )
+
+
+def _overlap(weights: pd.DataFrame, shared: pd.Index, theirs: pd.Index, least: float) -> np.ndarray:
+    """The share of each topic's absolute weight that lies on the shared genes."""
+    covered, total = weights.loc[shared].abs().sum(), weights.abs().sum()
+    if (share := covered.sum() / total.sum()) < least or shared.empty:
+        raise ValueError(
+            f"It shares {len(shared)} of {len(weights)} genes with the loadings, an overlap of {share:.0%} "
+            f"by weight where `min_overlap` is {least:.0%}. Its `var_names` ({some(theirs, 3)}) must be "
+            f"the same kind of name as the loadings' index ({some(weights.index, 3)})."
+        )
+    return (covered / total).to_numpy()
+
+
+def _checked_design(covariates: pd.DataFrame, event: np.ndarray) -> np.ndarray:
+    if not event.any() or len(event) < 2:
+        raise ValueError(
+            f"It has {'too few samples' if event.any() else 'no events'}: {len(event)} samples have complete "
+            "data. Check `event_key`, `event_value` and `covariates`, or leave the cohort out."
+        )
+    design = _cohort.covariate_design(covariates)
+    if design.shape[1] >= event.sum():
+        raise ValueError(
+            f"Its covariates make {design.shape[1]} terms for {event.sum():.0f} events. Use fewer."
+        )
+    return design
+
+
+def log_rank(outcomes: pd.DataFrame, positive: np.ndarray, strata: np.ndarray | None = None) -> float:
+    """The log-rank chi-squared between two groups, or NaN where they can't be compared."""
+    if positive.all() or not positive.any():
+        return np.nan
+    try:
+        return survdiff(
+            outcomes["time"].to_numpy(), outcomes["event"].to_numpy(int), positive, strata=strata
+        )[0]
+    except np.linalg.LinAlgError:  # no event while both groups were at risk
+        return np.nan
+
+
+def _test_topics(
+    outcomes: pd.DataFrame, scores: pd.DataFrame, design: np.ndarray, ridge: float
+) -> pd.DataFrame:
+    cox = CoxModel(outcomes["time"].to_numpy(), outcomes["event"].to_numpy())
+    results = np.full((scores.shape[1], 3), np.nan)
+    for topic, score in enumerate(scores.to_numpy().T):
+        if not np.isnan(score).any():
+            results[topic] = *cox.fit(np.column_stack([score, design]), ridge), log_rank(outcomes, score > 0)
+    log_hr, se, chisq = results.T
+    counts = {"topic": scores.columns, "n": len(outcomes), "events": outcomes["event"].sum()}
+    return pd.DataFrame(counts | _wald(log_hr, se)).assign(
+        logrank_chisq=chisq, logrank_pvalue=stats.chi2.sf(chisq, 1)
+    )
+
+
+def _wald(log_hr: np.ndarray, se: np.ndarray) -> dict[str, np.ndarray]:
+    return {
+        "log_hr": log_hr,
+        "se": se,
+        "z": log_hr / se,
+        "pvalue": 2 * stats.norm.sf(np.abs(log_hr / se)),
+        "hazard_ratio": np.exp(log_hr),
+    }
+
+
+def _fdr(pvalues: np.ndarray) -> np.ndarray:
+    qvalues, tested = np.full(len(pvalues), np.nan), ~np.isnan(pvalues)
+    qvalues[tested] = stats.false_discovery_control(pvalues[tested])
+    return qvalues
+
+
+def _pool(tests: pd.DataFrame, topics: pd.Index) -> pd.DataFrame:
+    """Fixed and DerSimonian-Laird effects. statsmodels' `combine_effects` lets tau² go negative."""
+    effect = np.nan_to_num(tests["log_hr"].to_numpy().reshape(-1, len(topics)))
+    variance = np.nan_to_num(tests["se"].to_numpy().reshape(-1, len(topics)) ** 2, nan=np.inf)
+    n_cohorts = np.isfinite(variance).sum(axis=0)
+
+    def pooled(weight: np.ndarray) -> dict[str, np.ndarray]:
+        total = np.where(n_cohorts > 0, weight.sum(axis=0), np.nan)
+        wald = _wald((weight * effect).sum(axis=0) / total, total**-0.5)
+        return wald | {"qvalue": _fdr(wald["pvalue"])}
+
+    weight = 1 / variance
+    fixed = pooled(weight)
+    q_statistic = (weight * (effect - fixed["log_hr"]) ** 2).sum(axis=0)
+    freedom = np.where(n_cohorts > 1, n_cohorts - 1, np.nan)
+    excess = np.maximum(q_statistic - freedom, 0)
+    total = fixed["se"] ** -2
+    tau2 = np.where(n_cohorts == 1, 0, excess / (total - (weight**2).sum(axis=0) / total))
+    return pd.DataFrame(
+        {"topic": topics, "n_cohorts": n_cohorts}
+        | fixed
+        | {"q_statistic": q_statistic, "heterogeneity_pvalue": stats.chi2.sf(q_statistic, freedom)}
+        | {"i2": excess / (excess + freedom), "dl_tau2": tau2}
+        | {f"dl_{key}": value for key, value in pooled(1 / (variance + tau2)).items()}
+    )

@@ -1,0 +1,47 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import deltatopic_scvi as dt
+
+
+def test_topics_by_group_are_means():
+    means = dt.tl.topics_by_group(np.array([[1, 0], [0.5, 0.5], [0.2, 0.8]]), ["b", "b", "a"])
+    assert means.to_dict("index") == {
+        "a": {"topic_0": 0.2, "topic_1": 0.8},
+        "b": {"topic_0": 0.75, "topic_1": 0.25},
+    }
+
+
+def test_marker_scores_skip_absent_genes_and_keep_a_repeated_name_strongest():
+    loadings = pd.DataFrame({"one": [1, -3, 5], "two": [2, 0, 0]}, ["Ins1", "Ins1", "Gcg"])
+    with pytest.warns(UserWarning, match="No marker of 'ductal'"):
+        scores = dt.tl.marker_scores(
+            loadings, {"both": ["Ins1", "Gcg", "Sst"], "alpha": "Gcg", "ductal": ["Sox9"]}
+        )
+    np.testing.assert_array_equal(scores, [[1, 1], [5, 0], [np.nan, np.nan]])
+
+
+def test_ensembl_versions_are_ignored():
+    loadings = pd.Series({"ENSG01.4": 1.0, "ENSG02.12": 3.0})
+    with pytest.warns(UserWarning, match="Matched 2 genes"):
+        assert dt.tl.marker_scores(loadings, {"set": ["ENSG01", "ENSG02"]}).iloc[0, 0] == 2
+
+
+def test_case_counts_where_the_lists_agree_on_it():
+    loadings = pd.Series({"Dl": 100.0} | {f"g{n}": 1.0 for n in range(20)})
+    assert dt.tl.marker_scores(loadings, {"set": ["dl", *loadings.index[1:]]}).iloc[0, 0] == 1
+
+
+@pytest.mark.parametrize(
+    ("loadings", "message"),
+    [
+        (np.ones((2, 2)), "genes x topics DataFrame"),
+        (pd.DataFrame({"gene": ["a"], "topic": [1]}), "index_col=0"),
+        (pd.DataFrame({"topic": [np.inf]}), "infinite"),
+        (pd.DataFrame([[1, 2]], columns=["a", "a"]), "repeat"),
+    ],
+)
+def test_bad_loadings_are_explained(loadings, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        dt.tl.marker_scores(loadings, {"set": ["a"]})
