@@ -9,7 +9,7 @@ from scipy import sparse
 
 from ._limits import MAX_VALUES, check_limit
 
-CHUNK_VALUES = 2**20
+CHUNK_VALUES = 2**18
 
 
 class CountsBuilder:

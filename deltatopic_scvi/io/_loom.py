@@ -77,7 +77,7 @@ def _read_matrix(dataset: h5py.Dataset) -> sparse.csr_matrix:
     """Read tiles made of whole HDF5 chunks, so that each is decompressed once."""
     n_genes, n_cells = dataset.shape
     chunk_genes, chunk_cells = dataset.chunks or (1, min(max(n_cells, 1), 4096))
-    tile_genes = chunk_genes * max(1, 4 * CHUNK_VALUES // (chunk_genes * chunk_cells))
+    tile_genes = chunk_genes * max(1, 16 * CHUNK_VALUES // (chunk_genes * chunk_cells))
     tile_cells = chunk_cells * max(1, CHUNK_VALUES // (max(n_genes, 1) * chunk_cells))
     builder = CountsBuilder((n_cells, n_genes))
     for cell in range(0, n_cells, tile_cells):

@@ -82,7 +82,11 @@ def _kb_lamanno(output: Output) -> _Layout:
 
 def _starsolo(output: Output) -> _Layout:
     barcodes = read_names(output.require("barcodes.tsv"))
-    features = read_table(output.require("features.tsv", "genes.tsv")).set_index(0).rename_axis(None)
+    path = output.require("features.tsv", "genes.tsv")
+    features = read_table(path).set_index(0).rename_axis(None)
+    if not features.index.is_unique:
+        repeated = examples(features.index[features.index.duplicated()].unique())
+        raise ValueError(f"{path} must have unique gene ids in its first column, but repeats {repeated}.")
     contents: dict[str, tuple[str, ...]] = {"matrix.mtx": _THREE_LAYERS}
     if output.marker != "matrix.mtx":
         layers = _THREE_LAYERS if output.find("ambiguous.mtx") else (SPLICED, UNSPLICED)

@@ -9,6 +9,7 @@ import anndata
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from .._keys import SPLICED, UNSPLICED
 from ._builder import as_counts, select
@@ -37,7 +38,7 @@ def name_samples(paths: Sequence[Path]) -> dict[str, Path]:
 
 
 def concatenate(samples: Mapping[str, AnnData], sample_key: str | None, join: Join) -> AnnData:
-    """Stack the samples by gene name. Cells are named `barcode-sample`."""
+    """Stack the samples, which are spent, by gene name. Cells are named `barcode-sample`."""
     spliced = [name for name, sample in samples.items() if {SPLICED, UNSPLICED} <= set(sample.layers)]
     if 0 < len(spliced) < len(samples):
         lacking = [name for name in samples if name not in spliced]
@@ -46,11 +47,18 @@ def concatenate(samples: Mapping[str, AnnData], sample_key: str | None, join: Jo
         )
     var = _join_genes({name: sample.var for name, sample in samples.items()}, join)
     aligned = {name: _with_genes(sample, var.index) for name, sample in samples.items()}
+    # Taken out of the samples one layer at a time, so that only one is ever held twice.
+    stacked = {
+        layer: sparse.vstack([sample.layers.pop(layer) for sample in aligned.values()], format="csr")
+        for layer in ((SPLICED, UNSPLICED) if spliced else ())
+    }
     # The genes agree by now; "outer" keeps annotations that only some samples have.
     adata = anndata.concat(
         aligned, join="outer", label=sample_key, index_unique="-", merge="same", uns_merge="same"
     )
     adata.var = var
+    for layer, counts in stacked.items():
+        adata.layers[layer] = counts
     return adata
 
 

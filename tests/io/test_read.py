@@ -217,11 +217,12 @@ def test_h5ad_with_only_x_comes_back_as_saved(tmp_path):
 
 
 @pytest.mark.parametrize("write", [layouts.kb_lamanno, layouts.alevin_fry, layouts.starsolo])
-def test_memory_peaks_under_twice_the_results(tmp_path, monkeypatch, write):
+def test_memory_peaks_under_twice_the_matrices_read(tmp_path, monkeypatch, write):
     write(tmp_path, random_counts(n_cells=600, n_genes=500))
     monkeypatch.setattr(_mtx, "CHUNK_VALUES", 5000)
     tracemalloc.start()
-    adata = read_counts(tmp_path)
+    read_counts(tmp_path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2 * sum(8 * layer.nnz for name, layer in adata.layers.items() if name)
+    layers = read_counts(tmp_path, ambiguous="separate").layers
+    assert peak < 2 * sum(8 * layer.nnz for name, layer in layers.items() if name)

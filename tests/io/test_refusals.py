@@ -25,6 +25,7 @@ RAW = "Solo.out/Velocyto/raw"
         ("spliced.mtx", lambda lines: [lines[0].replace("general", "symmetric"), *lines[1:]], "'general'"),
         ("barcodes.tsv", lambda lines: ["barcode", *lines], "10 barcodes .*no header line"),
         ("features.tsv", lambda lines: [line.replace("\t", ",") for line in lines], "tabs"),
+        ("features.tsv", lambda lines: [f"Gene Expression\t{line}" for line in lines], "unique gene ids"),
         ("features.tsv", lambda lines: [], "features.tsv"),
     ],
 )
