@@ -1,5 +1,7 @@
 """The names of everything that we read from or write to an AnnData."""
 
+from anndata import AnnData
+
 SPLICED = "spliced"
 UNSPLICED = "unspliced"
 
@@ -21,3 +23,8 @@ def loadings_key(component: str) -> str:
 def topic_names(n_topics: int) -> list[str]:
     """The names of topics that the user hasn't named."""
     return [f"topic_{topic}" for topic in range(n_topics)]
+
+
+def layer_names(adata: AnnData) -> list[str]:
+    """The named layers; from anndata 0.13, `X` is listed among them as None."""
+    return [name for name in adata.layers if name is not None]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from .._keys import SPLICED, UNSPLICED
+from .._keys import SPLICED, UNSPLICED, layer_names
 from ._builder import as_counts, select
 from ._matching import match_cells, match_genes
-from ._names import AMBIGUOUS, ATTACHED, SAMPLE, layer_names
+from ._names import AMBIGUOUS, ATTACHED, SAMPLE
 from ._read import Paths, read_counts
 
 

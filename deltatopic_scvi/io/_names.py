@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from itertools import islice
 
 import pandas as pd
-from anndata import AnnData
 
 AMBIGUOUS = "ambiguous"
 MATURE, NASCENT = "mature", "nascent"  # kb-python's layers
@@ -28,11 +27,6 @@ def gene_table(ids: Iterable[str] | None, symbols: Iterable[str] | None, *, by_s
         named = var[GENE_SYMBOL].mask(var[GENE_SYMBOL].fillna("") == "", names)
         names = named.mask(named.duplicated(keep=False), named + "_" + names)
     return var.set_axis(pd.Index(names).rename(None))
-
-
-def layer_names(adata: AnnData) -> list[str]:
-    """The named layers; from anndata 0.13, `X` is listed among them as None."""
-    return [name for name in adata.layers if name is not None]
 
 
 def examples(names: Iterable[object]) -> str:

@@ -11,9 +11,9 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from .._keys import SPLICED, UNSPLICED
+from .._keys import SPLICED, UNSPLICED, layer_names
 from ._builder import as_counts, select
-from ._names import examples, layer_names
+from ._names import examples
 
 Join = Literal["exact", "inner", "outer"]
 _EXTENSIONS = (".gz", ".h5ad", ".loom", ".zarr")

@@ -1,0 +1,132 @@
+"""One layer of counts, however it is stored, read as checked sparse rows."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from anndata import AnnData
+from anndata.abc import CSCDataset
+from numpy.typing import NDArray
+from scipy import sparse
+
+from .._keys import layer_names
+from ..kernels import SparseCounts, summarise_rows
+from ._checks import check_counts
+
+_DENSE_VALUES_AT_ONCE = 2**24
+_ROWS_WORTH_SKIPPING = 32
+_ROWS_AT_ONCE = 2048
+
+
+class CountMatrix:
+    """A layer of an AnnData, or its `X`, which is never modified.
+
+    `gene_places` gives each column's place among `n_genes` model genes, or -1 to ignore it.
+    """
+
+    def __init__(
+        self, adata: AnnData, layer: str | None, gene_places: NDArray[np.intp] | None = None, n_genes: int = 0
+    ) -> None:
+        self.name = "`adata.X`" if layer is None else f"Layer {layer!r}"
+        self._gene_places = gene_places
+        self._n_genes = adata.n_vars if gene_places is None else n_genes
+        present = layer_names(adata)
+        if layer is not None and layer not in present:
+            raise ValueError(
+                f"{self.name} is missing from `adata.layers`, which has {present}. Name one of those, or load the counts with `dt.io.read_counts`."
+            )
+        matrix = adata.X if layer is None else adata.layers[layer]
+        if matrix is None:
+            raise ValueError(
+                f"`adata.X` is empty. Name the layer that holds the counts; `adata.layers` has {present}."
+            )
+        if isinstance(matrix, CSCDataset):
+            raise ValueError(
+                f"{self.name} is stored by gene (CSC) on disk, and cells can't be streamed from that. Load it with `adata.to_memory()`, or write it as CSR."
+            )
+        if isinstance(matrix, pd.DataFrame):
+            matrix = matrix.to_numpy()
+        self.on_disk = not (sparse.issparse(matrix) or isinstance(matrix, np.ndarray))
+        self._matrix = matrix.tocsr() if sparse.issparse(matrix) else matrix
+        self._is_dense = getattr(matrix, "format", None) is None
+
+    def read(self, rows: NDArray[np.int64] | None = None) -> SparseCounts:
+        """Some rows, in the order given; or all, without a copy where the storage allows."""
+        if sparse.issparse(self._matrix):
+            return self._checked(self._matrix if rows is None else self._matrix[rows])
+        if rows is None:
+            rows = np.arange(self._matrix.shape[0])
+        ascending, places = np.unique(rows, return_inverse=True)
+        counts = self._checked(
+            sparse.vstack([self._read_run(run) for run in self._runs(ascending)], format="csr")
+        )
+        return counts if np.array_equal(ascending, rows) else counts.take(places)
+
+    def _runs(self, rows: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+        """Ascending rows, in groups that one bounded slice each covers."""
+        span = max(_DENSE_VALUES_AT_ONCE // self._matrix.shape[1], 1) if self._is_dense else _ROWS_AT_ONCE
+        breaks = (np.diff(rows) > _ROWS_WORTH_SKIPPING) | (np.diff(rows // span) > 0)
+        return np.split(rows, np.flatnonzero(breaks) + 1)
+
+    def _read_run(self, rows: NDArray[np.int64]) -> sparse.csr_matrix:
+        block = self._matrix[int(rows[0]) : int(rows[-1]) + 1]
+        if hasattr(block, "compute"):  # dask, from `anndata.experimental.read_lazy`
+            block = block.compute()
+        if block.shape[0] != len(rows):
+            block = block[rows - rows[0]]
+        return block.tocsr() if sparse.issparse(block) else _sparsify(np.asarray(block))
+
+    def _checked(self, matrix: Any) -> SparseCounts:
+        arrays = _arrays(matrix)
+        summary = summarise_rows(*arrays, matrix.shape[1])
+        if summary.n_unordered.any() or self._gene_places is not None:
+            if summary.n_invalid.any():  # before a sum of repeats or a dropped gene hides one
+                check_counts(self.name, arrays[2], summary)
+            arrays = _arrays(self._in_model_order(*arrays, matrix.shape[1]))
+            summary = summarise_rows(*arrays, self._n_genes)
+        offsets, genes, values = arrays
+        check_counts(self.name, values, summary)
+        totals, coefficients = (torch.from_numpy(x.astype(np.float32)) for x in summary[:2])
+        return SparseCounts(
+            offsets, torch.from_numpy(genes), torch.from_numpy(values), totals, coefficients, self._n_genes
+        )
+
+    def _in_model_order(
+        self, offsets: NDArray, genes: NDArray, values: NDArray, n_columns: int
+    ) -> sparse.csr_matrix:
+        """A copy with the model's genes as columns, ascending and each once in a row."""
+        if len(genes) and not 0 <= genes.min() <= genes.max() < n_columns:
+            raise ValueError(
+                f"{self.name} is damaged: it has column indices outside the matrix. Read or build it again."
+            )
+        matrix = sparse.csr_matrix((values, genes, offsets), shape=(len(offsets) - 1, n_columns))
+        if self._gene_places is not None:
+            places = self._gene_places.astype(np.int32)[genes]
+            kept = places >= 0
+            offsets = np.concatenate([[0], np.cumsum(kept)])[offsets]
+            matrix = sparse.csr_matrix(
+                (values[kept], places[kept], offsets), shape=(matrix.shape[0], self._n_genes)
+            )
+        # Two transposes sort every row in linear time.
+        matrix = matrix.tocsc().tocsr()
+        matrix.sum_duplicates()
+        return matrix
+
+
+def _arrays(matrix: Any) -> tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.float32]]:
+    n_values = matrix.indptr[-1]
+    return (
+        matrix.indptr.astype(np.int64),
+        np.require(matrix.indices[:n_values], np.int32, "CW"),
+        np.require(matrix.data[:n_values], np.float32, "CW"),
+    )
+
+
+def _sparsify(block: NDArray) -> sparse.csr_matrix:
+    """Several times faster than `csr_matrix(block)`, which goes through coordinates."""
+    n_rows, n_columns = block.shape
+    places = np.flatnonzero(block != 0)
+    offsets = np.searchsorted(places, np.arange(n_rows + 1) * n_columns)
+    values = block.ravel()[places].astype(np.float32, copy=False)
+    return sparse.csr_matrix((values, places.astype(np.int32) % n_columns, offsets), shape=block.shape)

@@ -1,0 +1,195 @@
+"""Log-normalised sparse counts times a dense table: the encoder's first layer, and the start's SVD."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch.nn.functional import embedding_bag, pad
+
+from ._counts import SparseCounts
+from ._jit import empty, is_tuned_for, kernel, share, worker
+from ._simd import WIDTH, accumulate, address, load, load_before, log1p, splat, store, store_before
+
+_STEP = 2 * WIDTH
+_TABLE_FLOATS_IN_CACHE = 2**16
+
+
+def plain_log_normalise(counts: SparseCounts, depth: torch.Tensor) -> torch.Tensor:
+    """`log1p` of the stored values, with each cell scaled to a total of `depth`."""
+    return torch.log1p(counts.values * _scales(counts, depth)[counts.cells()])
+
+
+def log_normalise(counts: SparseCounts, depth: torch.Tensor) -> torch.Tensor:
+    """The same as `plain_log_normalise`, by the fastest means."""
+    if not is_tuned_for(counts.values, depth):
+        return plain_log_normalise(counts, depth)
+    features = empty(len(counts.values))
+    _log_normalise(counts.offsets, counts.values, _scales(counts, depth), features)
+    return features
+
+
+def _scales(counts: SparseCounts, depth: torch.Tensor) -> torch.Tensor:
+    return depth / counts.totals.clamp_min(1e-6)
+
+
+def plain_project(
+    counts: SparseCounts, features: torch.Tensor, centre: torch.Tensor, table: torch.Tensor
+) -> torch.Tensor:
+    """`(F - centre) @ table`, where `F` holds `features` in place of the counts' values."""
+    summed = embedding_bag(
+        counts.genes.long(),
+        table,
+        counts.offsets[:-1],
+        mode="sum",
+        per_sample_weights=features.to(table.dtype),
+    )
+    return summed - centre @ table
+
+
+def project(
+    counts: SparseCounts, features: torch.Tensor, centre: torch.Tensor, table: torch.Tensor
+) -> torch.Tensor:
+    """The same as `plain_project`, by the fastest means; only `table` gets a gradient."""
+    if not is_tuned_for(table):
+        return plain_project(counts, features, centre, table)
+    product = _Tuned.apply(_padded(table), counts, features, centre)
+    return product[:, : table.shape[1]]
+
+
+def sum_by_gene(
+    counts: SparseCounts, features: torch.Tensor, by_cell: torch.Tensor, centre: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The transpose of `project`: `(F - centre).T @ by_cell`, genes x columns."""
+    centre = by_cell.new_zeros(counts.n_genes) if centre is None else centre
+    if is_tuned_for(by_cell):
+        return _transposed((counts.offsets, counts.genes, features, centre), _padded(by_cell))[
+            :, : by_cell.shape[1]
+        ]
+    with torch.enable_grad():
+        table = by_cell.new_zeros(counts.n_genes, by_cell.shape[1], requires_grad=True)
+        return torch.autograd.grad(plain_project(counts, features, centre, table), table, by_cell)[0]
+
+
+def _padded(matrix: torch.Tensor) -> torch.Tensor:
+    extra = -matrix.shape[1] % _STEP
+    return pad(matrix, (0, extra)) if extra else matrix
+
+
+def _transposed(matrix: tuple[torch.Tensor, ...], by_cell: torch.Tensor) -> torch.Tensor:
+    by_gene = empty(len(matrix[3]), by_cell.shape[1])
+    _multiply(*matrix, by_gene, by_cell, True)
+    return by_gene
+
+
+class _Tuned(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, table: torch.Tensor, counts: SparseCounts, features: torch.Tensor, centre: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.inputs = (counts.offsets, counts.genes, features, centre)
+        out = empty(len(counts), table.shape[1])
+        _multiply(*ctx.inputs, table, out, False)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return _transposed(ctx.inputs, upstream), None, None, None
+
+
+@worker
+def _log_normalise_rows(first: int, last: int, offsets: Any, values: Any, scales: Any, out: Any) -> None:
+    for row in range(first, last):
+        stop = offsets[row + 1]
+        for i in range(offsets[row], stop, WIDTH):
+            store_before(address(out), i, stop, log1p(load_before(address(values), i, stop) * scales[row]))
+
+
+@kernel
+def _log_normalise(n_threads: int, offsets: Any, values: Any, scales: Any, out: Any) -> None:
+    for thread in prange(n_threads):
+        first, last = share(len(scales), thread, n_threads)
+        _log_normalise_rows(first, last, offsets, values, scales, out)
+
+
+@worker
+def _forward(
+    first: int, last: int, offsets: Any, genes: Any, features: Any, centre: Any, table: Any, out: Any
+) -> None:
+    """Some cells' rows of the product. Genes go by in ranges whose part of the table fits in the cache."""
+    n_genes, width = table.shape
+    index, x, rows, sums = address(genes), address(features), address(table), address(out)
+    cursors, span = np.empty(last - first, np.int64), _TABLE_FLOATS_IN_CACHE // _STEP
+    for column in range(0, width, _STEP):
+        left = right = splat(0)
+        for gene in range(n_genes):
+            left -= centre[gene] * load(rows, gene * width + column)
+            right -= centre[gene] * load(rows, gene * width + column + WIDTH)
+        for cell in range(first, last):
+            cursors[cell - first] = offsets[cell]
+            store(sums, cell * width + column, left)
+            store(sums, cell * width + column + WIDTH, right)
+        for limit in range(span, n_genes + span, span):
+            for cell in range(first, last):
+                i, stop = cursors[cell - first], offsets[cell + 1]
+                left = right = splat(0)
+                while i < stop and index[i] < limit:
+                    left += x[i] * load(rows, index[i] * width + column)
+                    right += x[i] * load(rows, index[i] * width + column + WIDTH)
+                    i += 1
+                cursors[cell - first] = i
+                accumulate(sums, cell * width + column, left)
+                accumulate(sums, cell * width + column + WIDTH, right)
+
+
+@worker
+def _backward(
+    first: int, last: int, offsets: Any, genes: Any, features: Any, centre: Any, d_table: Any, upstream: Any
+) -> None:
+    """Some genes' rows of the transposed product."""
+    n_cells, width = upstream.shape
+    index, x, rows, slopes = address(genes), address(features), address(d_table), address(upstream)
+    cursors, span = np.empty(n_cells, np.int64), _TABLE_FLOATS_IN_CACHE // _STEP
+    for column in range(0, width, _STEP):
+        left_sum = right_sum = splat(0)
+        for cell in range(n_cells):
+            left_sum -= load(slopes, cell * width + column)
+            right_sum -= load(slopes, cell * width + column + WIDTH)
+            low, high = offsets[cell], offsets[cell + 1]
+            while low < high:
+                middle = (low + high) // 2
+                low, high = (middle + 1, high) if index[middle] < first else (low, middle)
+            cursors[cell] = low
+        for start in range(first, last, span):
+            limit = min(start + span, last)
+            for gene in range(start, limit):
+                store(rows, gene * width + column, centre[gene] * left_sum)
+                store(rows, gene * width + column + WIDTH, centre[gene] * right_sum)
+            for cell in range(n_cells):
+                i, stop = cursors[cell], offsets[cell + 1]
+                left, right = load(slopes, cell * width + column), load(slopes, cell * width + column + WIDTH)
+                while i < stop and index[i] < limit:
+                    at, value = index[i] * width + column, x[i]
+                    accumulate(rows, at, value * left)
+                    accumulate(rows, at + WIDTH, value * right)
+                    i += 1
+                cursors[cell] = i
+
+
+@kernel
+def _multiply(
+    n_threads: int,
+    offsets: Any,
+    genes: Any,
+    features: Any,
+    centre: Any,
+    by_gene: Any,
+    by_cell: Any,
+    transposed: bool,
+) -> None:
+    for thread in prange(n_threads):
+        first, last = share(len(by_gene) if transposed else len(by_cell), thread, n_threads)
+        if transposed:
+            _backward(first, last, offsets, genes, features, centre, by_gene, by_cell)
+        else:
+            _forward(first, last, offsets, genes, features, centre, by_gene, by_cell)

@@ -1,0 +1,120 @@
+"""`train`, which every model shares."""
+
+import os
+from typing import Any
+
+import scvi
+from scvi.train import merge_kwargs
+
+from ..train import TopicRunner, TopicSplitter, TopicTrainingPlan, needs_validation
+from ._registered import RegisteredModel
+from ._settings import require_count, require_positive
+
+_EPOCH_LIMIT = 2000
+
+
+class TrainableModel(RegisteredModel):
+    """Turns scvi's training arguments into a run."""
+
+    def train(
+        self,
+        max_epochs: int | None = None,
+        accelerator: str = "auto",
+        devices: int | list[int] | str = "auto",
+        train_size: float | None = None,
+        validation_size: float | None = None,
+        shuffle_set_split: bool = True,
+        load_sparse_tensor: bool = True,
+        batch_size: int | None = None,
+        early_stopping: bool | None = None,
+        datasplitter_kwargs: dict[str, Any] | None = None,
+        plan_kwargs: dict[str, Any] | None = None,
+        *,
+        seed: int | None = None,
+        tolerance: float = 1e-3,
+        checkpoint_dir: str | os.PathLike | None = None,
+        **trainer_kwargs: Any,
+    ) -> None:
+        """Fit the model. With no arguments it starts from the data and stops when it has converged.
+
+        A second call continues from the present weights. Ctrl-C leaves a usable model.
+
+        Parameters
+        ----------
+        max_epochs
+            Train for this many epochs, not until convergence.
+        accelerator, devices
+            As in Lightning. Several devices train by DDP.
+        train_size, validation_size, shuffle_set_split, datasplitter_kwargs
+            As in scvi-tools, but by default every cell is trained on, unless another argument needs validation.
+        load_sparse_tensor
+            Accepted as in scvi-tools; minibatches are always sparse.
+        batch_size
+            Cells a step in each process. By default it follows the number of cells and the device.
+        early_stopping
+            Whether to stop at convergence; by default only when `max_epochs` isn't given. With any of scvi's
+            `early_stopping_*` arguments, scvi's own rule on the validation ELBO is used instead.
+        plan_kwargs
+            For the training plan, such as `lr`.
+        seed
+            Decides the split, the start and every draw. By default `scvi.settings.seed`, or else 0.
+        tolerance
+            Convergence is an improvement of the ELBO by less than this share in 100 steps, or in one epoch if
+            that is longer.
+        checkpoint_dir
+            A folder that gets a checkpoint after every epoch. Running the same call again resumes from it.
+        **trainer_kwargs
+            For `scvi.train.Trainer`, such as `callbacks`, `logger` or `strategy`.
+        """
+        seed = (scvi.settings.seed or 0) if seed is None else seed
+        require_count("seed", seed, at_least=0)
+        require_count("max_epochs", _EPOCH_LIMIT if max_epochs is None else max_epochs)
+        require_count("batch_size", 1 if batch_size is None else batch_size)
+        require_positive("train_size", 1 if train_size is None else train_size, at_most=1)
+        require_positive("tolerance", tolerance)
+        plan_kwargs = merge_kwargs(trainer_kwargs.pop("plan_config", None), plan_kwargs, name="plan")
+        trainer_kwargs = merge_kwargs(
+            trainer_kwargs.pop("trainer_config", None), trainer_kwargs, name="trainer"
+        )
+        require_positive("lr", plan_kwargs.get("lr", 1))
+
+        converge = max_epochs is None if early_stopping is None else early_stopping
+        if early_stopping is not False and any(key.startswith("early_stopping_") for key in trainer_kwargs):
+            trainer_kwargs["early_stopping"], converge = True, False
+        if train_size is None:
+            held_out = 0.1 * needs_validation(plan_kwargs, trainer_kwargs)
+            train_size = 1 - (held_out if validation_size is None else validation_size)
+        splitter = TopicSplitter(
+            self.adata_manager,
+            self._cells(None),
+            batch_size=batch_size,
+            seed=int(seed),
+            train_size=train_size,
+            validation_size=validation_size,
+            shuffle_set_split=shuffle_set_split,
+            **(datasplitter_kwargs or {}),
+        )
+        plan = TopicTrainingPlan(
+            self.module,
+            from_data=not self.is_trained_,
+            tolerance=tolerance if converge else None,
+            **plan_kwargs,
+        )
+        runner = TopicRunner(
+            self,
+            plan,
+            splitter,
+            max_epochs=max_epochs or _EPOCH_LIMIT,
+            checkpoint_dir=checkpoint_dir,
+            accelerator=accelerator,
+            devices=devices,
+            **trainer_kwargs,
+        )
+        self._run(runner)
+
+    def _run(self, runner: TopicRunner) -> None:
+        """Where a model does what must come before or after training."""
+        runner()
+
+    def _require_trained(self) -> None:
+        self._check_if_trained(warn=False, message="The model isn't trained yet. Call `train()` first.")

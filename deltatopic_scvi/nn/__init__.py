@@ -1,0 +1,6 @@
+"""The networks and priors that the modules are made of."""
+
+from ._encoder import Branch, Encoder
+from ._spike_slab import SpikeSlab
+
+__all__ = ["Branch", "Encoder", "SpikeSlab"]

@@ -1,0 +1,96 @@
+"""The hard clustering from which topics start."""
+
+import torch
+
+_SPARE_CLUSTERS = 3
+_BATCH_ROUNDS = 2
+
+
+def cluster_across_batches(
+    points: torch.Tensor, batch: torch.Tensor, n_clusters: int, n_batches: int
+) -> torch.Tensor:
+    """Cluster labels, after removing what each batch adds to its cells.
+
+    A batch's mean also reflects which cells it holds, so the shifts are estimated again within clusters.
+    """
+    labels = cluster(points - _means(points, batch, n_batches)[0][batch], n_clusters)
+    for _ in range(_BATCH_ROUNDS if n_batches > 1 else 0):
+        labels = cluster(
+            points - batch_shifts(points, labels, batch, n_clusters, n_batches)[batch], n_clusters
+        )
+    return labels
+
+
+def batch_shifts(
+    points: torch.Tensor, labels: torch.Tensor, batch: torch.Tensor, n_clusters: int, n_batches: int
+) -> torch.Tensor:
+    """What each batch adds to its cells, in a model of cluster plus batch."""
+    shifts = _means(points, batch, n_batches)[0]
+    for _ in range(10 if n_batches > 1 else 0):
+        centres = _means(points - shifts[batch], labels, n_clusters)[0]
+        shifts = _means(points - centres[labels], batch, n_batches)[0]
+    return shifts
+
+
+def cluster(points: torch.Tensor, n_clusters: int) -> torch.Tensor:
+    """K-means labels, largest cluster first.
+
+    Plain k-means often splits one group and merges two others, so this finds too many and merges by Ward's rule.
+    """
+    centres = k_means(points, min(_SPARE_CLUSTERS * n_clusters, len(points)))
+    merged = _merge(*_means(points, nearest(points, centres), len(centres)), n_clusters)
+    labels = nearest(points, _lloyd(points, merged, 8))
+    return (
+        torch.bincount(labels, minlength=n_clusters).argsort(descending=True, stable=True).argsort()[labels]
+    )
+
+
+def k_means(points: torch.Tensor, n_centres: int) -> torch.Tensor:
+    """Rough k-means centres."""
+    return _lloyd(points, _seed(points, n_centres), 5)
+
+
+def _means(points: torch.Tensor, labels: torch.Tensor, n_groups: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each group's mean, zero if it is empty, and its size."""
+    sizes = torch.bincount(labels, minlength=n_groups).to(points.dtype)
+    sums = points.new_zeros(n_groups, points.shape[1]).index_add_(0, labels, points)
+    return sums / sizes.clamp_min(1)[:, None], sizes
+
+
+def nearest(points: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
+    """The index of each point's nearest centre."""
+    return torch.addmm(-0.5 * centres.square().sum(1), points, centres.T).max(1).indices
+
+
+def _seed(points: torch.Tensor, n_centres: int) -> torch.Tensor:
+    """K-means++, a few centres at a time."""
+    chosen = torch.randint(len(points), (1,))
+    centres = points[chosen]
+    while len(centres) < n_centres:
+        distances = (points - centres[nearest(points, centres)]).square().sum(1) + 1e-12
+        chosen = torch.multinomial(
+            distances.cpu().square(), min(1 + len(centres) // 3, n_centres - len(centres))
+        )
+        centres = torch.cat([centres, points[chosen]])
+    return centres
+
+
+def _lloyd(points: torch.Tensor, centres: torch.Tensor, n_steps: int) -> torch.Tensor:
+    for _ in range(n_steps):
+        moved, sizes = _means(points, nearest(points, centres), len(centres))
+        centres = torch.where(sizes[:, None] > 0, moved, centres)
+    return centres
+
+
+def _merge(centres: torch.Tensor, sizes: torch.Tensor, n_clusters: int) -> torch.Tensor:
+    """Join the pair that adds the least variance, until `n_clusters` are left."""
+    device, centres, sizes = centres.device, centres[sizes > 0].cpu(), sizes[sizes > 0].cpu()
+    while len(centres) > n_clusters:
+        costs = torch.cdist(centres, centres).square() / (1 / sizes + 1 / sizes[:, None])
+        kept, gone = divmod(int(costs.fill_diagonal_(torch.inf).argmin()), len(centres))
+        joined = sizes[kept] + sizes[gone]
+        centres[kept] = (centres[kept] * sizes[kept] + centres[gone] * sizes[gone]) / joined
+        sizes[kept] = joined
+        others = torch.arange(len(centres)) != gone
+        centres, sizes = centres[others], sizes[others]
+    return centres.to(device)

@@ -1,0 +1,184 @@
+"""One call of `train`: scvi's arguments, turned into a run that loses nothing when it is cut short."""
+
+import logging
+import signal
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
+from lightning.pytorch.loggers.logger import DummyLogger
+from scvi.train import TrainRunner
+
+from ._callbacks import EpochBar, ResumePoint
+from ._minibatches import TopicSplitter
+from ._plan import TopicTrainingPlan
+
+# None of these is something that a user could act on.
+_NOISE = (
+    "early_stopping was automatically disabled",
+    "The number of training batches",
+    "Total length of .* across ranks is zero",
+    "It is recommended to use `self.log",
+    "Checkpoint directory .* exists and is not empty",
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+)
+
+
+def needs_validation(plan_kwargs: dict[str, Any], trainer_kwargs: dict[str, Any]) -> bool:
+    """Whether an argument asks for scores on held-out cells."""
+    watchers = [c for c in trainer_kwargs.get("callbacks") or [] if isinstance(c, EarlyStopping | Checkpoint)]
+    return (
+        any("validation" in (getattr(watcher, "monitor", None) or "") for watcher in watchers)
+        or any(
+            trainer_kwargs.get(key)
+            for key in ("early_stopping", "enable_checkpointing", "check_val_every_n_epoch")
+        )
+        or bool(plan_kwargs.get("reduce_lr_on_plateau"))
+    )
+
+
+class TopicRunner(TrainRunner):
+    """Leaves the model usable after Ctrl-C or a NaN, and resumes from `checkpoint_dir`."""
+
+    training_plan: TopicTrainingPlan
+    data_splitter: TopicSplitter
+
+    def __init__(
+        self,
+        model: Any,
+        plan: TopicTrainingPlan,
+        splitter: TopicSplitter,
+        *,
+        max_epochs: int,
+        checkpoint_dir: str | Path | None,
+        **trainer_kwargs: Any,
+    ) -> None:
+        callbacks = list(trainer_kwargs.pop("callbacks", None) or [])
+        show = trainer_kwargs.setdefault("enable_progress_bar", True) and trainer_kwargs.get(
+            "progress_bar_refresh_rate", 1
+        )
+        if not show:
+            trainer_kwargs["enable_progress_bar"] = False
+        elif trainer_kwargs.get("simple_progress_bar", True) and not any(
+            isinstance(c, ProgressBar) for c in callbacks
+        ):
+            callbacks.append(EpochBar(open_ended=plan.schedule.tolerance is not None))
+        # The plan keeps the history, whichever logger there is.
+        if trainer_kwargs.get("logger") is None and not trainer_kwargs.get("log_save_dir"):
+            trainer_kwargs["logger"] = DummyLogger()
+        if splitter.n_val:
+            trainer_kwargs.setdefault("check_val_every_n_epoch", 1)
+        else:
+            trainer_kwargs["limit_val_batches"] = 0
+        with _quietly():
+            trainer_kwargs |= {"callbacks": callbacks, "simple_progress_bar": False}
+            super().__init__(model, plan, splitter, max_epochs, **trainer_kwargs)
+        if checkpoint_dir is not None:
+            self._resume_from(Path(checkpoint_dir))
+
+    def _resume_from(self, folder: Path) -> None:
+        splitter, plan = self.data_splitter, self.training_plan
+        run = {
+            "data": splitter.cells.fingerprint(),
+            "model settings": repr((type(self.model).__name__, self.model.init_params_)),
+            "split, seed or batch size": repr(
+                (splitter.n_train, splitter.n_val, splitter.seed, splitter.batch_size)
+            ),
+            "learning rate": repr(plan.lr),
+        }
+        point = ResumePoint(folder, run)
+        self.trainer.callbacks.append(point)
+        if point.path.exists():
+            point.check(torch.load(point.path, map_location="cpu", weights_only=True))
+            self.ckpt_path = point.path
+
+    def __call__(self) -> bool:
+        """Train, and say whether the run came to its end."""
+        plan, model = self.training_plan, self.model
+        plan.n_obs_training, plan.n_obs_validation = self.data_splitter.n_train, self.data_splitter.n_val
+        self._earlier_history = model.history_ or {}
+        # Set now, so that a model saved by a callback has them.
+        model.train_indices, model.validation_indices = (
+            self.data_splitter.train_idx,
+            self.data_splitter.val_idx,
+        )
+        model.test_indices = self.data_splitter.test_idx
+        try:
+            with _quietly(), _ctrl_c_as_usual(), torch.random.fork_rng([]):
+                super().__call__()
+        except KeyboardInterrupt:
+            if plan.needs_start:
+                raise
+            warnings.warn(
+                "Training was interrupted. The model is usable, and `train()` continues from here.",
+                stacklevel=3,
+            )
+            return False
+        except torch.cuda.OutOfMemoryError as error:
+            raise MemoryError(
+                "The GPU ran out of memory. Pass a smaller `batch_size`, free the card of other work, or train with "
+                "`accelerator='cpu'`."
+            ) from error
+        return True
+
+    def _run_training_core(self) -> None:
+        plan, model = self.training_plan, self.model
+        try:
+            self.trainer.fit(plan, self.data_splitter, ckpt_path=self.ckpt_path)
+        finally:
+            self.data_splitter.release()
+            self.trainer.strategy.optimizers = []
+            model.module.zero_grad()
+            model.module.eval()
+            model.history_ = _joined(self._earlier_history, plan.history)
+            model.is_trained_, model.trainer = not plan.needs_start, self.trainer
+        model.to_device(self.trainer.strategy.root_device)
+
+
+def _joined(earlier: dict[str, pd.DataFrame], new: dict[str, dict[int, float]]) -> dict[str, pd.DataFrame]:
+    """Scvi's form of history, one frame a metric, with the new epochs numbered after the earlier ones."""
+    history, first = dict(earlier), len(earlier.get("elbo_train", ()))
+    for name, values in new.items():
+        frame = pd.DataFrame(
+            {name: list(values.values())}, index=pd.Index([first + epoch for epoch in values], name="epoch")
+        )
+        history[name] = pd.concat([earlier[name], frame]) if name in earlier else frame
+    return history
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hold back Lightning's banners and adverts."""
+    loggers = [logging.getLogger(f"lightning.{part}.utilities.rank_zero") for part in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        for message in _NOISE:
+            warnings.filterwarnings("ignore", message=message)
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
+
+
+@contextmanager
+def _ctrl_c_as_usual() -> Iterator[None]:
+    """Undo Lightning's answer to Ctrl-C, which is to exit and to ignore any further one."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as error:
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
+        raise
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,136 @@
+"""Shuffled minibatches, from memory, a device or disk, in one process or several."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import Trainer
+from scvi.dataloaders import DataSplitter
+
+from ..data import Cells, Rows, Tensors, move, take
+
+_BUFFER_CELLS = 16_384
+_RUN_CELLS = 128
+_SHARE_OF_FREE_DEVICE_MEMORY = 0.5
+
+
+class Minibatches:
+    """One process's minibatches of `rows`. The order depends only on the seed and the trainer's epoch.
+
+    Cells come in buffers, each shuffled on its own. Data in memory (`resident`) is one buffer. From disk, a
+    buffer is made of short runs of cells from all over the file, so a sorted file mixes like a shuffled one.
+    """
+
+    def __init__(
+        self, cells: Cells, resident: Tensors | None, rows: Rows, batch_size: int, seed: int, trainer: Trainer
+    ) -> None:
+        self._cells, self._resident, self._seed, self._trainer = cells, resident, seed, trainer
+        self._rows = np.sort(rows)
+        n_processes = trainer.world_size
+        n_buffers = (
+            1 if resident is not None else -(-len(rows) // (n_processes * max(_BUFFER_CELLS, 4 * batch_size)))
+        )
+        self._n_buffers = n_buffers
+        # Every process must take the same number of steps, each with at least one cell.
+        share = len(rows) // (n_buffers * n_processes)
+        if share == 0:
+            raise ValueError(
+                f"{len(rows)} cells can't be shared among {n_processes} processes. Use fewer devices."
+            )
+        self._steps_a_buffer = -(-share // batch_size)
+
+    def __len__(self) -> int:
+        return self._n_buffers * self._steps_a_buffer
+
+    def __iter__(self) -> Iterator[Tensors]:
+        rng = np.random.default_rng([self._seed, self._trainer.current_epoch])
+        order = rng.permutation(self._rows) if self._resident is not None else self._runs_in_strata(rng)
+        shares = np.array_split(order, self._n_buffers * self._trainer.world_size)
+        for rows in shares[self._trainer.global_rank :: self._trainer.world_size]:
+            yield from self._from_buffer(rows, rng)
+
+    def _from_buffer(self, rows: Rows, rng: np.random.Generator) -> Iterator[Tensors]:
+        buffer = self._resident
+        if buffer is None:
+            buffer, rows = self._cells.read(np.sort(rows)), rng.permutation(len(rows))
+        for minibatch in np.array_split(rows, self._steps_a_buffer):
+            yield take(buffer, minibatch)
+
+    def _runs_in_strata(self, rng: np.random.Generator) -> Rows:
+        """The rows, ordered so that each share gets one run from every stretch of the file."""
+        n_shares = self._n_buffers * self._trainer.world_size
+        runs = (np.arange(len(self._rows)) + rng.integers(_RUN_CELLS)) // _RUN_CELLS
+        n_strata = runs[-1] // n_shares + 1
+        share_of_run = rng.permuted(np.tile(np.arange(n_shares), (n_strata, 1)), axis=1).ravel()
+        return self._rows[np.argsort(share_of_run[runs], kind="stable")]
+
+
+class TopicSplitter(DataSplitter):
+    """scvi's split, seeded so that every process draws the same one, with minibatches that stay sparse."""
+
+    def __init__(
+        self, adata_manager: Any, cells: Cells, *, batch_size: int | None, seed: int, **kwargs: Any
+    ) -> None:
+        # Minibatches are of even size, so scvi's care for a short last one is switched off.
+        super().__init__(adata_manager, **{**kwargs, "drop_last": True})
+        self.cells, self.seed, self.batch_size = cells, seed, batch_size
+        self._resident: Tensors | None = None
+        self.setup()
+
+    def setup(self, stage: str | None = None) -> None:
+        """Assign the cells to training, validation and test."""
+        if self.external_indexing is not None:
+            parts = [*self.external_indexing, None, None][:3]
+            split = [np.asarray([] if part is None else part, dtype=np.int64) for part in parts]
+            self.train_idx, self.val_idx, self.test_idx = split
+            return
+        rows = np.arange(len(self.cells))
+        if self.shuffle_set_split:
+            rows = np.random.default_rng(self.seed).permutation(rows)
+        split = [np.sort(part) for part in np.split(rows, [self.n_val, self.n_val + self.n_train])]
+        self.val_idx, self.train_idx, self.test_idx = split
+
+    def train_dataloader(self) -> Minibatches:
+        """The training cells."""
+        return self._minibatches(self.train_idx)
+
+    def val_dataloader(self) -> Minibatches | list[Tensors]:
+        """The validation cells, if any."""
+        return self._minibatches(self.val_idx) if len(self.val_idx) else []
+
+    def transfer_batch_to_device(self, batch: Tensors, device: torch.device, dataloader_idx: int) -> Tensors:
+        """Move a minibatch, unless it was gathered on the device."""
+        return move(batch, device)
+
+    def on_after_batch_transfer(self, batch: Tensors, dataloader_idx: int) -> Tensors:
+        """Leave it sparse."""
+        return batch
+
+    def release(self) -> None:
+        """Drop the copy of the counts, which the model's trainer would otherwise keep alive."""
+        if self._resident is not None:
+            self._resident["counts"].clear()
+        self._resident = None
+
+    def _minibatches(self, rows: Rows) -> Minibatches:
+        device = self.trainer.strategy.root_device
+        if self._resident is None and not self.cells.on_disk:
+            self._resident = _on_device_if_it_fits(self.cells.read(), device)
+        size = self.batch_size or -(
+            -default_batch_size(len(self.train_idx), device) // self.trainer.world_size
+        )
+        return Minibatches(self.cells, self._resident, rows, size, self.seed, self.trainer)
+
+
+def default_batch_size(n_cells: int, device: torch.device) -> int:
+    """A dozen steps an epoch, within the sizes at which a step's fixed cost is small and its noise useful."""
+    return int(np.clip(-(-n_cells // 12), 128, 4096 if device.type == "cuda" else 1024))
+
+
+def _on_device_if_it_fits(tensors: Tensors, device: torch.device) -> Tensors:
+    if device.type != "cuda":
+        return tensors
+    n_bytes = sum(counts.genes.nbytes + counts.values.nbytes for counts in tensors["counts"].values())
+    fits = n_bytes < _SHARE_OF_FREE_DEVICE_MEMORY * torch.cuda.mem_get_info(device)[0]
+    return move(tensors, device) if fits else tensors

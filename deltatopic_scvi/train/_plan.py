@@ -1,0 +1,232 @@
+"""The Lightning side of a fit: the start, the optimiser, the history and the guard against NaN."""
+
+import math
+from collections import defaultdict
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from scvi.module.base import LossOutput
+from scvi.train import TrainingPlan
+
+from ..data import Tensors, move
+from ..module import TopicModule
+from ._schedule import Schedule
+from ._start import start_from_data
+
+_START_CELLS = 16_384
+
+
+class TopicTrainingPlan(TrainingPlan):
+    """scvi's plan with defaults that suit topic models: no weight decay, no KL warm-up, a rate a parameter.
+
+    Parameters
+    ----------
+    from_data
+        Whether to start from the data, or from the module's present weights.
+    tolerance
+        Training winds down when 100 steps, or an epoch if that is longer, improve the loss by less than this
+        share of it. `None` runs all the epochs.
+    lr
+        The encoder's learning rate; the other parameters' rates scale with it.
+    """
+
+    module: TopicModule
+
+    def __init__(
+        self,
+        module: TopicModule,
+        *,
+        from_data: bool,
+        tolerance: float | None,
+        lr: float = 0.01,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        n_epochs_kl_warmup: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if kwargs.pop("compile", False):
+            raise ValueError(
+                "`compile` doesn't apply: minibatches are sparse and differ in shape. Leave it out."
+            )
+        super().__init__(
+            module, lr=lr, eps=eps, weight_decay=weight_decay, n_epochs_kl_warmup=n_epochs_kl_warmup, **kwargs
+        )
+        self.needs_start = from_data
+        self.schedule = Schedule(0, 0, tolerance)
+        self.history: dict[str, dict[int, float]] = {}
+        self._sums: dict[str, dict[str, Any]] = {}
+        self._last_good: dict[str, torch.Tensor] = {}
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """What checkpoints, and processes spawned for training, pass on beside the weights."""
+        return {"needs_start": self.needs_start, "schedule": asdict(self.schedule), "history": self.history}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        """Take up what `get_extra_state` gave."""
+        self.needs_start, self.history = state["needs_start"], state["history"]
+        self.schedule = Schedule(**state["schedule"])
+
+    def configure_optimizers(self) -> dict[str, Any]:
+        """Fused Adam by default, with a group for each learning rate."""
+        groups = defaultdict(list)
+        for name, parameter in self.module.named_parameters():
+            if parameter.requires_grad:
+                groups[self.module.relative_learning_rate(name)].append(parameter)
+        if self.optimizer_name == "Custom":
+            optimizer = self.optimizer_creator(
+                [parameter for group in groups.values() for parameter in group]
+            )
+        else:
+            optimizer = {"Adam": torch.optim.Adam, "AdamW": torch.optim.AdamW}[self.optimizer_name](
+                [{"params": group, "lr": self.lr * rate} for rate, group in groups.items()],
+                betas=(0.9, 0.99),
+                eps=self.eps,
+                weight_decay=self.weight_decay,
+                # Lightning won't clip the gradients of a fused optimiser in mixed precision.
+                fused=self.trainer.precision == "32-true",
+            )
+        if not self.reduce_lr_on_plateau:
+            return {"optimizer": optimizer}
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
+            optimizer, "min", self.lr_factor, self.lr_patience, self.lr_threshold, "abs", min_lr=self.lr_min
+        )
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": plateau, "monitor": self.lr_scheduler_metric},
+        }
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        """Step at the schedule's share of each group's rate, which other schedulers remain free to change."""
+        rates = [group["lr"] for group in optimizer.param_groups]
+        for group in optimizer.param_groups:
+            group["lr"] *= self.schedule.rate(epoch * self.schedule.steps_an_epoch + batch_idx)
+        super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def on_fit_start(self) -> None:
+        """Start from the data, the same in every process."""
+        self.module.train()
+        if not self.needs_start:
+            return
+        data = self.trainer.datamodule
+        torch.manual_seed(data.seed)
+        rows = data.cells.sample(np.sort(data.train_idx), _START_CELLS, np.random.default_rng(data.seed))
+        start_from_data(self.module, move(data.cells.read(rows), self.device))
+        if self.trainer.world_size > 1:
+            for tensor in self.module.state_dict().values():
+                torch.distributed.broadcast(tensor, 0)
+        self.needs_start = False
+
+    def on_train_start(self) -> None:
+        """Lay out the schedule, unless a checkpoint brought one."""
+        schedule, trainer = self.schedule, self.trainer
+        if not schedule.converged:
+            schedule.steps_an_epoch, schedule.n_epochs = int(trainer.num_training_batches), trainer.max_epochs
+            if trainer.max_steps > 0:
+                steps = trainer.max_steps * trainer.accumulate_grad_batches
+                schedule.n_epochs = min(schedule.n_epochs, -(-steps // schedule.steps_an_epoch))
+        trainer.fit_loop.max_epochs = schedule.n_epochs
+        self._remember_weights()
+
+    def on_train_epoch_start(self) -> None:
+        """Seed the epoch, so that a resumed run draws what an unbroken one would."""
+        entropy = [self.trainer.datamodule.seed, self.current_epoch, self.global_rank]
+        torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+
+    @property
+    def kl_weight(self) -> Any:
+        """Scvi's KL weight, as a number when there is no warm-up, since a tensor costs a copy to the device."""
+        return super().kl_weight if self.n_epochs_kl_warmup or self.n_steps_kl_warmup else self.max_kl_weight
+
+    def training_step(self, batch: Tensors, batch_idx: int) -> torch.Tensor:
+        """The loss of a minibatch."""
+        self.loss_kwargs["kl_weight"] = self.kl_weight
+        return self._step(batch, "train")
+
+    def validation_step(self, batch: Tensors, batch_idx: int) -> None:
+        """Score held-out cells, with the loadings' KL spread over the training cells as in the loss."""
+        self._step(batch, "validation")
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        """Close the epoch before validation and callbacks look at it."""
+        if self.trainer.is_last_batch or self.global_step == self.trainer.max_steps:
+            elbo = self._publish("train")
+            if not math.isfinite(elbo + float(sum(p.detach().sum() for p in self.module.parameters()))):
+                self._stop_at_last_good_weights()
+            self._remember_weights()
+            self.schedule.end_epoch(elbo)
+            self.trainer.fit_loop.max_epochs = self.schedule.n_epochs
+
+    def on_validation_epoch_end(self) -> None:
+        """Log the validation terms."""
+        self._publish("validation")
+
+    def _step(self, batch: Tensors, stage: str) -> torch.Tensor:
+        out: LossOutput = self.forward(batch, loss_kwargs=self.loss_kwargs)[2]
+        n_cells = out.n_obs_minibatch
+        with torch.no_grad():
+            terms = {
+                "loss": out.loss * n_cells,
+                "kl_local": out.kl_local_sum,
+                "kl_global": out.kl_global_sum * n_cells,
+            }
+            terms |= {
+                f"reconstruction_loss_{layer}": loss.sum() for layer, loss in out.reconstruction_loss.items()
+            }
+            # Sums stay on the device until the epoch ends, so that a step never waits for it.
+            sums = self._sums.setdefault(stage, {"names": list(terms), "values": 0, "n_cells": 0})
+            sums["values"] += torch.stack(list(terms.values())).float()
+            sums["n_cells"] += n_cells
+        if self.on_step and stage == "train":
+            self.log("train_loss_step", out.loss, on_step=True, on_epoch=False)
+        return out.loss
+
+    def _publish(self, stage: str) -> float:
+        """Log an epoch's means under scvi's names, and return the negative ELBO a cell."""
+        sums = self._sums.pop(stage)
+        totals = torch.cat([sums["values"], sums["values"].new_tensor([sums["n_cells"]])])
+        *values, n_cells = self.trainer.strategy.reduce(totals, reduce_op="sum").tolist()
+        means = {name: value / n_cells for name, value in zip(sums["names"], values, strict=True)}
+        loss = means.pop("loss")
+        means["reconstruction_loss"] = sum(
+            means[f"reconstruction_loss_{layer}"] for layer in self.module.layers
+        )
+        means["elbo"] = (
+            means["reconstruction_loss"] + means["kl_local"] + means["kl_global"] / self.n_obs_training
+        )
+        if len(self.module.layers) == 1:
+            del means[f"reconstruction_loss_{self.module.layers[0]}"]
+        if self.trainer.sanity_checking:
+            return means["elbo"]
+        for name, value in (
+            {f"{name}_{stage}": mean for name, mean in means.items()} | {f"{stage}_loss": loss}
+        ).items():
+            self.history.setdefault(name, {})[self.current_epoch] = value
+            self.log(
+                name, value, on_step=False, on_epoch=True, batch_size=1, prog_bar=name == f"elbo_{stage}"
+            )
+        return means["elbo"]
+
+    def _remember_weights(self) -> None:
+        self._last_good = {name: p.detach().clone() for name, p in self.module.named_parameters()}
+
+    def _stop_at_last_good_weights(self) -> None:
+        terms = [
+            name
+            for name, values in self.history.items()
+            if not math.isfinite(values.get(self.current_epoch, 0))
+        ]
+        weights = [name for name, p in self.module.named_parameters() if not p.isfinite().all()]
+        self.module.load_state_dict(self._last_good, strict=False)
+        for values in self.history.values():
+            values.pop(self.current_epoch, None)
+        raise FloatingPointError(
+            f"Training diverged in epoch {self.current_epoch + 1}: NaN or infinity in {', '.join(terms or weights)}. "
+            "The model keeps the weights from before that epoch. The usual causes are too high a learning rate "
+            f"(it is {self.lr:g}; lower it with `plan_kwargs={{'lr': ...}}`) and half precision."
+        )
