@@ -1,0 +1,140 @@
+"""One row a topic: how much it is used, what it resembles, and what it follows."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from .. import _keys
+from ._inputs import as_groups, as_proportions, some
+from ._match import topic_correlations
+
+_MIN_CELLS = 5
+_LARGE_PROPORTION = 0.25
+_DUPLICATE_CORRELATION = 0.9
+
+
+def topic_summary(
+    adata: AnnData, obs_keys: str | Sequence[str] = (), *, layers: str | Sequence[str | None] | None = None
+) -> pd.DataFrame:
+    """Tell the topics worth reading from those that are unused, repeated or technical.
+
+    Parameters
+    ----------
+    adata
+        An AnnData that `model.annotate` has written to. It isn't changed.
+    obs_keys
+        Columns of `obs` to compare the topics with, such as the donor or the mitochondrial share.
+    layers
+        The layer with raw counts, or a (spliced, unspliced) pair. By default `spliced` and `unspliced`, or
+        else `counts`, or else `X`.
+
+    Returns
+    -------
+    One row a topic.
+
+    - `share`, `n_cells`: the cells whose largest topic it is. `mean_proportion`: its mean over all cells.
+    - `status`: `"unused"` if fewer than 5 cells have it as their largest topic or above a quarter,
+      `"duplicate"` if its `similarity` to a larger topic is at least 0.9, and otherwise `"used"`.
+    - `nearest`, `similarity`: the topic in use whose loadings correlate most with its own, and how much.
+      Without loadings, proportions are compared.
+    - `depth`, `unspliced_fraction` (given two layers) and a column for each of `obs_keys`: the correlation of
+      its proportion with log total counts, and so on. For categories it is the correlation ratio, less what
+      chance gives. Either way, the square is the share of the topic's variance that is explained.
+    """
+    if not isinstance(adata, AnnData):
+        raise TypeError(f"`adata` must be an annotated AnnData, not a {type(adata).__name__}.")
+    table = as_proportions(adata)
+    summary = _usage(table)
+    summary = summary.join(_neighbours(_profiles(adata, table), summary))
+    summary.loc[summary.pop("repeats") & (summary["status"] == "used"), "status"] = "duplicate"
+    covariates = _technical_covariates(adata, layers)
+    for key in [obs_keys] if isinstance(obs_keys, str) else obs_keys:
+        if key not in adata.obs:
+            raise KeyError(f"`obs` has no column {key!r}. It has {some(adata.obs.columns, 20)}.")
+        covariates[f"obs_{key}" if key in summary or key in covariates else key] = adata.obs[key]
+    for name, values in covariates.items():
+        summary[name] = _association(table, values.set_axis(table.index))
+    return summary.rename_axis("topic")
+
+
+def _usage(table: pd.DataFrame) -> pd.DataFrame:
+    theta = table.to_numpy()
+    largest = theta.argmax(1)[:, None] == np.arange(theta.shape[1])
+    # The prior leaves every topic a few percent of every cell, so the mean can't tell which are in use.
+    in_use = (largest | (theta > _LARGE_PROPORTION)).sum(0) >= min(_MIN_CELLS, len(theta) / theta.shape[1])
+    columns = {
+        "share": largest.mean(0),
+        "n_cells": largest.sum(0),
+        "mean_proportion": theta.mean(0),
+        "status": np.where(in_use, "used", "unused").astype(object),
+    }
+    return pd.DataFrame(columns, table.columns)
+
+
+def _profiles(adata: AnnData, table: pd.DataFrame) -> pd.DataFrame:
+    """All components' loadings end to end, since topics that differ in δ alone are not duplicates."""
+    components = adata.uns.get(_keys.TOPICS, {}).get("components", [])
+    if not len(components):
+        return table
+    loadings = [adata.varm[_keys.loadings_key(component)].dropna() for component in components]
+    return pd.concat([part - part.mean() for part in loadings], ignore_index=True)
+
+
+def _neighbours(profiles: pd.DataFrame, usage: pd.DataFrame) -> pd.DataFrame:
+    candidates = (usage["status"] == "used").to_numpy() & ~np.eye(len(usage), dtype=bool)
+    correlations = topic_correlations(profiles, profiles, None).where(candidates)
+    size = usage["mean_proportion"].rank(method="first").to_numpy()
+    columns = {
+        "nearest": correlations.dropna(how="all").T.idxmax() if candidates.any() else None,
+        "similarity": correlations.max(axis=1),
+        "repeats": ((correlations >= _DUPLICATE_CORRELATION) & (size > size[:, None])).any(axis=1),
+    }
+    return pd.DataFrame(columns, usage.index)
+
+
+def _technical_covariates(adata: AnnData, layers: str | Sequence[str | None] | None) -> dict[str, pd.Series]:
+    present = _keys.layer_names(adata)
+    if layers is not None:
+        totals = _molecules(adata, [layers] if isinstance(layers, str) else layers)
+    else:
+        pair = [_keys.SPLICED, _keys.UNSPLICED]
+        usual = pair if set(pair) <= set(present) else ["counts" if "counts" in present else None]
+        try:
+            totals = _molecules(adata, usual)
+        except ValueError as error:
+            warnings.warn(f"`depth` is left out; name raw counts with `layers=`. {error}", stacklevel=3)
+            return {}
+    depth = totals.sum(axis=1).where(lambda molecules: molecules > 0)
+    fraction = {"unspliced_fraction": totals[1] / depth} if totals.shape[1] == 2 else {}
+    return {"depth": np.log(depth)} | fraction
+
+
+def _molecules(adata: AnnData, layers: Sequence[str | None]) -> pd.DataFrame:
+    """Cells x layers: total counts, after a check that they are raw."""
+    import torch  # with scvi it takes seconds to import, which the other tools need not pay
+
+    from ..data import Cells
+
+    codes = np.zeros(adata.n_obs, np.int64)
+    cells = Cells(adata, {str(layer): layer for layer in layers}, adata.var_names.astype(str), codes, codes)
+    chunks = cells.chunks(cells.rows(), torch.device("cpu"))
+    totals = [torch.stack([counts.totals for counts in chunk["counts"].values()], 1) for chunk in chunks]
+    return pd.DataFrame(torch.cat(totals).double().numpy())
+
+
+def _association(table: pd.DataFrame, values: pd.Series) -> pd.Series | float:
+    """Each topic's correlation with a number or a category, over the cells that have one."""
+    numeric = pd.api.types.is_numeric_dtype(values)
+    known = np.isfinite(values.to_numpy(float, na_value=np.nan)) if numeric else values.notna().to_numpy()
+    table, values = table[known].reset_index(drop=True), values[known].reset_index(drop=True)
+    if values.nunique() < 2:
+        return np.nan
+    if numeric:
+        return topic_correlations(table, values.astype(float).to_frame(), None).iloc[:, 0]
+    groups = as_groups(values, table, table.index)
+    residuals = table - table.groupby(groups, observed=True).transform("mean")
+    within = residuals.pow(2).sum() / ((len(table) - len(groups.categories)) or np.nan)
+    return (1 - within / table.var()).clip(lower=0) ** 0.5

@@ -1,0 +1,94 @@
+import numpy as np
+import pandas as pd
+import pytest
+from anndata import AnnData, read_h5ad
+from scipy import sparse, stats
+
+import deltatopic_scvi as dt
+from deltatopic_scvi import _keys
+
+NAMES = ["a", "b", "b again", "rare", "idle"]
+
+
+@pytest.fixture
+def adata():
+    """Cells of `a` are deep and from one donor, `b again` copies `b`, and `idle` is never large."""
+    rng = np.random.default_rng(0)
+    kind = np.repeat([0, 1, 2, 3], [200, 130, 60, 10])
+    theta = 0.8 * np.eye(5)[kind] + 0.2 * rng.dirichlet(np.ones(5), len(kind))
+    rates = np.where(kind == 0, 6, 2)[:, None] * np.ones(100)
+    layers = {"spliced": rng.poisson(rates), "unspliced": rng.poisson(rates * (1 + (kind == 1))[:, None])}
+    adata = AnnData(
+        layers["spliced"].copy(), layers={name: sparse.csr_matrix(x) for name, x in layers.items()}
+    )
+    adata.obs["donor"] = np.where(kind == 0, "x", rng.choice(["y", "z"], len(kind)))
+    adata.obsm[_keys.PROPORTIONS] = theta
+    adata.uns[_keys.TOPICS] = {"names": NAMES, "components": ["rho", "delta"]}
+    for component in ("rho", "delta"):
+        loadings = rng.normal(size=(100, 5))
+        loadings[:, 2] = loadings[:, 1] + rng.normal(0, 0.1, 100)
+        adata.varm[_keys.loadings_key(component)] = pd.DataFrame(loadings, adata.var_names, NAMES)
+    return adata
+
+
+def test_flags_unused_and_duplicate_topics_but_not_rare_ones(adata):
+    summary = dt.tl.topic_summary(adata)
+    assert summary["status"].tolist() == ["used", "used", "duplicate", "used", "unused"]
+    assert summary["n_cells"].tolist() == [200, 130, 60, 10, 0]
+    assert summary.loc["a", "share"] == 0.5
+    assert summary.loc[["b", "b again"], "nearest"].tolist() == ["b again", "b"]
+    assert "idle" not in set(summary["nearest"])
+
+
+def test_topics_that_differ_in_delta_alone_are_not_duplicates(adata):
+    adata.varm["loadings_delta"]["b again"] *= -1
+    assert "duplicate" not in set(dt.tl.topic_summary(adata)["status"])
+
+
+def test_associations_equal_scipys(adata):
+    theta = adata.obsm[_keys.PROPORTIONS]
+    spliced, unspliced = (adata.layers[name].toarray().sum(1) for name in ("spliced", "unspliced"))
+    adata.obs["depth"] = np.where(np.arange(400) % 7, theta[:, 3] ** 2, np.nan)
+    summary = dt.tl.topic_summary(adata, ["donor", "depth"])
+    expected = {
+        "depth": np.log(spliced + unspliced),
+        "unspliced_fraction": unspliced / (spliced + unspliced),
+        "obs_depth": adata.obs["depth"].to_numpy(),
+    }
+    for name, values in expected.items():
+        known = ~np.isnan(values)
+        assert np.allclose(summary[name], [stats.pearsonr(t[known], values[known])[0] for t in theta.T])
+    f = stats.f_oneway(*(theta[adata.obs["donor"] == donor] for donor in "xyz")).statistic
+    assert np.allclose(summary["donor"] ** 2, np.clip(2 * (f - 1) / (2 * f + 397), 0, None))
+
+
+def test_many_small_groups_explain_nothing_by_chance(adata):
+    adata.obs["well"] = np.random.default_rng(1).integers(200, size=400).astype(str)
+    adata.obs["constant"] = 1
+    summary = dt.tl.topic_summary(adata, ["well", "constant"])
+    assert summary["well"].max() < 0.4  # the plain correlation ratio is about 0.65
+    assert summary["constant"].isna().all()
+
+
+def test_normalised_counts_give_no_depth(adata):
+    adata.layers["raw"] = adata.layers.pop("spliced")
+    adata.X = np.log1p(adata.X / adata.X.sum(1, keepdims=True))
+    with pytest.warns(UserWarning, match="`depth` is left out"):
+        assert "depth" not in dt.tl.topic_summary(adata)
+    assert dt.tl.topic_summary(adata, layers="raw").loc["a", "depth"] > 0.9
+    with pytest.raises(ValueError, match="'typo' is missing"):
+        dt.tl.topic_summary(adata, layers="typo")
+    with pytest.raises(KeyError, match="no column 'Donor'"):
+        dt.tl.topic_summary(adata, "Donor", layers="raw")
+
+
+def test_a_file_gives_the_same_table(adata, tmp_path):
+    adata.write_h5ad(tmp_path / "a.h5ad")
+    stored = dt.tl.topic_summary(read_h5ad(tmp_path / "a.h5ad", backed="r"), "donor")
+    pd.testing.assert_frame_equal(stored, dt.tl.topic_summary(adata, "donor"))
+
+
+def test_one_topic_without_loadings():
+    summary = dt.tl.topic_summary(AnnData(np.eye(9) + 1, obsm={_keys.PROPORTIONS: np.ones((9, 1))}))
+    assert summary[["share", "status"]].to_numpy().tolist() == [[1.0, "used"]]
+    assert summary["nearest"].isna().all()
