@@ -1,0 +1,5 @@
+"""The command `deltatopic-scvi`."""
+
+from ._main import main
+
+__all__ = ["main"]

@@ -1,0 +1,138 @@
+"""One offline page about a trained model."""
+
+from base64 import b64encode
+from typing import Any
+
+import jinja2
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib.colors import to_hex
+
+from .. import __version__, _keys, tl
+from ..pl import topic_colors
+from ..pl._structure import MAX_GROUPS
+from ..tl._gene_sets import GeneSets
+from ..tl._inputs import as_groups, as_proportions, stored_components
+from ._figures import convergence_png, structure_png
+
+_N_GROUPS = 4
+_N_GENE_SETS = 6
+
+
+def check_options(adata: AnnData, genes: pd.Index, groupby: str | None, gene_sets: GeneSets | None) -> None:
+    """Raise now, before any training, what a report would raise about these options."""
+    if groupby is not None and (n := len(as_groups(groupby, adata, adata.obs_names).categories)) > MAX_GROUPS:
+        raise ValueError(f"`obs[{groupby!r}]` has {n} groups, and {MAX_GROUPS} fit. Choose a coarser label.")
+    if gene_sets is not None:
+        tl.gsea(pd.Series(np.random.default_rng(0).normal(size=len(genes)), genes), gene_sets)
+
+
+class Report:
+    """The tables and pictures of a model, given an AnnData that it has annotated."""
+
+    def __init__(
+        self, model: Any, adata: AnnData, *, groupby: str | None, gene_sets: GeneSets | None, fdr: float
+    ) -> None:
+        self._model, self._adata, self._groupby, self._fdr = model, adata, groupby, fdr
+        # Genes that the model doesn't know are all NaN.
+        self._loadings = {
+            name: adata.varm[_keys.loadings_key(name)].dropna(how="all") for name in stored_components(adata)
+        }
+        self._has_calls = hasattr(model, "get_gene_table")
+        self.gene_tables: dict[str, pd.DataFrame] = {
+            name: model.get_gene_table(name, fdr) if self._has_calls else table.reset_index(names="gene")
+            for name, table in self._loadings.items()
+        }
+        """For each component, the discoveries; or every gene's values, if the model makes no calls."""
+        self.enrichment = None if gene_sets is None else self._enrichment(gene_sets)
+        self.structure_png = structure_png(adata, groupby)
+
+    def _enrichment(self, gene_sets: GeneSets) -> pd.DataFrame:
+        names = list(self._loadings)[: None if self._has_calls else 1]
+        results = {name: tl.gsea(self._loadings[name], gene_sets) for name in names}
+        return pd.concat(results, names=["component", None]).reset_index(level=0).reset_index(drop=True)
+
+    def html(self, *, title: str | None = None, n_genes: int = 10) -> str:
+        """The page, with its pictures inside it."""
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__, "."),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        environment.filters["png"] = lambda picture: f"data:image/png;base64,{b64encode(picture).decode()}"
+        model, history = self._model, self._model.history or {}
+        settings = model.init_params_["non_kwargs"] | model.registry["setup_args"]
+        return environment.get_template("report.html.jinja").render(
+            title=title or f"{type(model).__name__} topics",
+            model=type(model).__name__,
+            version=__version__,
+            shape=(self._adata.n_obs, len(model.genes)),
+            settings={
+                name: value if np.isscalar(value) else "a table"
+                for name, value in settings.items()
+                if value is not None
+            },
+            n_epochs=len(history.get("elbo_train", ())),
+            convergence=convergence_png(history) if "elbo_train" in history else None,
+            structure=self.structure_png,
+            groupby=self._groupby,
+            components=list(self._loadings),
+            has_calls=self._has_calls,
+            has_gene_sets=self.enrichment is not None,
+            fdr=self._fdr,
+            topics=self._topics(n_genes),
+        )
+
+    def _topics(self, n_genes: int) -> list[dict[str, Any]]:
+        """What the page says of each topic, the largest first."""
+        adata, theta = self._adata, as_proportions(self._adata)
+        shares, sizes = theta.mean(), adata.obs[_keys.DOMINANT_TOPIC].value_counts()
+        colors = topic_colors(theta.columns, palette=adata)
+        groups = None
+        if self._groupby is not None:
+            sums = theta.groupby(as_groups(self._groupby, adata, theta.index), observed=True)
+            groups = sums.sum() / theta.sum(), sums.mean()
+        return [
+            {
+                "name": topic,
+                "color": to_hex(colors[topic]),
+                "share": shares[topic],
+                "n_cells": sizes[topic],
+                "warnings": [],
+                "groups": [] if groups is None else _top_groups(groups[0][topic], groups[1][topic]),
+                "genes": {name: self._genes(name, topic, n_genes) for name in self._loadings},
+                "gene_sets": self._gene_sets(topic),
+            }
+            for topic in shares.sort_values(ascending=False, kind="stable").index
+        ]
+
+    def _genes(self, component: str, topic: str, n_genes: int) -> dict[str, Any]:
+        if not self._has_calls:
+            top = self._loadings[component][topic].nlargest(n_genes)
+            return {"up": [{"gene": gene, "effect": value} for gene, value in top.items()], "down": []}
+        table = self.gene_tables[component]
+        calls = table[table["topic"] == topic]
+        up, down = calls[calls["effect"] > 0], calls[calls["effect"] < 0]
+        return {
+            "up": up.nlargest(n_genes, "effect").to_dict("records"),
+            "down": down.nsmallest(-(-n_genes // 2), "effect").to_dict("records"),
+            "n_up": len(up),
+            "n_down": len(down),
+        }
+
+    def _gene_sets(self, topic: str) -> list[dict[str, Any]]:
+        if (table := self.enrichment) is None:
+            return []
+        found = table[(table["topic"] == topic) & (table["qvalue"] <= self._fdr)]
+        return found.groupby("component", sort=False).head(_N_GENE_SETS).to_dict("records")
+
+
+def _top_groups(of_topic: pd.Series, of_group: pd.Series) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "of_topic": share, "of_group": of_group[name]}
+        for name, share in of_topic.nlargest(_N_GROUPS).items()
+        if share >= 0.01
+    ]
