@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import datasets, io, pl, tl
-    from .model import BALSAM, DeltaTopic
+    from .model import BALSAM, DeltaTopic, NoisyTopic
 
-__all__ = ["BALSAM", "DeltaTopic", "datasets", "io", "pl", "tl"]
+__all__ = ["BALSAM", "DeltaTopic", "NoisyTopic", "datasets", "io", "pl", "tl"]
 __version__ = version("deltatopic-scvi")
 
 

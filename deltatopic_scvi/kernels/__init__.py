@@ -2,6 +2,8 @@
 
 from ._counts import RowSummary, SparseCounts, summarise_rows, to_device
 from ._dirichlet_multinomial import dirichlet_multinomial, log_rates
+from ._gamma_poisson import Decoder
+from ._gamma_poisson_tiles import gamma_poisson
 from ._gibbs import Summary, gibbs
 from ._projection import log_normalise, project, sum_by_gene
 from ._spike_slab import spike_slab
@@ -9,10 +11,12 @@ from ._tiles import ABSENT
 
 __all__ = [
     "ABSENT",
+    "Decoder",
     "RowSummary",
     "SparseCounts",
     "Summary",
     "dirichlet_multinomial",
+    "gamma_poisson",
     "gibbs",
     "log_normalise",
     "log_rates",

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from scvi.module.base import BaseModuleClass, LossOutput
@@ -37,6 +37,12 @@ class TopicModule(BaseModuleClass):
     shared_bias
         Whether the layers share one bias a gene.
     """
+
+    amortised: ClassVar[bool] = True
+    """Whether the encoder infers the cells' topics."""
+
+    knows_topics: ClassVar[bool] = False
+    """Whether each cell's label is its topic."""
 
     def __init__(
         self,
@@ -166,6 +172,11 @@ class TopicModule(BaseModuleClass):
             kl = kl + 0.5 * self.batch_offsets.square().sum()
         return {"theta": z.softmax(-1), "weights": weights, "kl_global": kl}
 
+    def local_divergence(self, inference_outputs: dict[str, Any]) -> torch.Tensor:
+        """Each cell's KL divergence from the prior of its topics."""
+        qz = inference_outputs["qz"]
+        return (0.5 * (qz.loc.square() + qz.scale.square() - 1) - qz.scale.log()).sum(1)
+
     def loss(
         self,
         tensors: Tensors,
@@ -178,8 +189,7 @@ class TopicModule(BaseModuleClass):
         total, by_layer = self.log_likelihood(
             tensors, generative_outputs["theta"], generative_outputs["weights"]
         )
-        qz, kl_global = inference_outputs["qz"], generative_outputs["kl_global"]
-        kl_local = (0.5 * (qz.loc.square() + qz.scale.square() - 1) - qz.scale.log()).sum(1)
+        kl_local, kl_global = self.local_divergence(inference_outputs), generative_outputs["kl_global"]
         loss = -total / len(kl_local) + kl_weight * (kl_local.mean() + kl_global / n_obs)
         reconstruction = {layer: -per_cell for layer, per_cell in by_layer.items()}
         return LossOutput(

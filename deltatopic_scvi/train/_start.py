@@ -28,7 +28,10 @@ def start_from_data(module: TopicModule, sample: Tensors) -> None:
     batch = sample["batch"]
     with torch.no_grad():
         points = _start_branches(module, sample)[:, : max(module.n_topics + 8, 16)]
-        labels = cluster_across_batches(points, batch, module.n_topics, module.n_batches)
+        if module.knows_topics:
+            labels = sample["labels"]
+        else:
+            labels = cluster_across_batches(points, batch, module.n_topics, module.n_batches)
         clusters = _summarise(module, sample, labels)
         arranged = module.arrange_clusters(labels, clusters)
         if arranged is not labels:
@@ -36,6 +39,8 @@ def start_from_data(module: TopicModule, sample: Tensors) -> None:
         few = np.unique(np.linspace(0, len(labels) - 1, _CELLS_FOR_NOISE).astype(np.int64))
         theta = one_hot(labels[few], module.n_topics).to(points.dtype)
         module.start_decoder(clusters, take(sample, few), theta)
+        if not module.amortised:
+            return
         features = module.encoder.features(sample)
         module.encoder.batch_shifts.copy_(
             batch_shifts(features, labels, batch, module.n_topics, module.n_batches)
