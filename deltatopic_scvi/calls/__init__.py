@@ -1,4 +1,4 @@
-"""Calibrated gene calls: after training, each gene's loadings are inferred jointly, given the cells' topics."""
+"""Calibrated gene calls: each gene's loadings, inferred jointly after training, given the cells' topics."""
 
 from ._posterior import calibrate, q_values
 

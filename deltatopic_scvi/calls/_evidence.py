@@ -19,17 +19,26 @@ class Evidence(NamedTuple):
     linear: torch.Tensor
 
 
+def widened(slab_variance: float, trained: torch.Tensor) -> torch.Tensor:
+    """The slab's variance for each loading, raised for those far out in its tail.
+
+    Real markers lie there, and a normal slab would rather split such a ρ with δ than pay for it whole.
+    """
+    return (trained / 4).square().clamp_min(slab_variance)
+
+
 def layer_evidence(
     pools: Pools, genes: torch.Tensor, trained: torch.Tensor, slab_variance: float
 ) -> Evidence:
     """The evidence on some genes' summed loadings in one layer and, last, on a change in their bias."""
-    observed, expected = pools.observed[genes], pools.expected[genes]
-    worth = 1 / (1 + _extra_dispersion(observed, expected, pools.sizes) * expected / pools.sizes)
+    observed, expected = pools.observed.T[genes], pools.expected.T[genes]
+    sizes = pools.sizes.clamp_min(1)
+    worth = 1 / (1 + _extra_dispersion(observed, expected, sizes) * expected / sizes)
     observed, expected = observed * worth, expected * worth
     design = pad(pools.theta, (0, 1), value=1.0)
     size = design.shape[1]
     pairs = (design[:, :, None] * design[:, None, :]).flatten(1)
-    ridge = pad(design.new_full((size - 1,), 1 / slab_variance), (0, 1), value=_BIAS_PRECISION)
+    ridge = pad(1 / widened(slab_variance, trained[genes]), (0, 1), value=_BIAS_PRECISION)
     start = pad(trained[genes], (0, 1))
 
     def means(move: torch.Tensor) -> torch.Tensor:
@@ -46,8 +55,8 @@ def layer_evidence(
             :, :, 0
         ].nan_to_num(0, 0, 0)
         move += step / ((step @ design.T).abs().amax(1, keepdim=True) / _MAX_NEWTON_MOVE).clamp_min(1)
-    # Curvature two thirds of the way from the sparse fit to that mode gets their likelihood ratio right to third
-    # order. At either end it would over- or understate the evidence of small counts.
+    # Curvature two thirds of the way from the sparse fit to that mode gets their likelihood ratio right to
+    # third order. At either end it would over- or understate the evidence of small counts.
     precision = (means(move * 2 / 3) @ pairs).view(-1, size, size)
     slope = (observed - means(move)) @ design
     return Evidence(precision, slope + (precision @ (start + move)[:, :, None])[:, :, 0])

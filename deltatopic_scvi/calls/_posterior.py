@@ -3,79 +3,95 @@
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import softplus
 
 from ..data import Cells
 from ..kernels import Summary, gibbs
 from ..module import SparseTopicModule
-from ._evidence import Evidence, joint_evidence, layer_evidence
+from ._evidence import Evidence, joint_evidence, layer_evidence, widened
 from ._pseudobulk import pool_cells
 
-C = dict(s0=0.05, k=0.1, sweeps=100, pilot=5)
-_PILOT_GENES = 512
-_FLOATS_A_CHUNK = 2**22
+# A loading counts as zero within about this much, plus a share of the gene's typical loading: proportions
+# are estimates, so a little of a gene's large effects leaks into the other topics.
+_SPIKE_SD, _LEAK = 0.04, 0.05
+_SWEEPS = 100
+_PILOT_GENES, _PILOT_ROUNDS, _PILOT_SWEEPS = 512, 5, 20
+_FLOATS_A_CHUNK = 2**21
 _MAX_PRIOR_LOGIT = 2.0
 
 
 @torch.no_grad()
 def calibrate(module: SparseTopicModule, cells: Cells) -> dict[str, dict[str, torch.Tensor]]:
     """For each component, the genes x topics `effect`, `sd` and `pip`, on the CPU."""
-    names, weights = module.components(), module.weights()[0]
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
-        pools = pool_cells(module, cells, weights)
-    slab_variance = module.loadings[names[0]].slab_variance
-    uses = [[names.index(name) for name in module.design[layer]] for layer in module.layers]
-    trained = torch.stack([module.loadings[name](sample=False)[0] for name in names], 1).cpu()
-    prior_logit = (
-        torch.stack([module.loadings[name].prior_logit for name in names], 1)
-        .cpu()
-        .clamp_max(_MAX_PRIOR_LOGIT)
-    )
-    spike_variance = (C["s0"] ** 2 + C["k"] ** 2 * trained.square().mean(2)).clamp_max(slab_variance / 16)
+    posterior = _Posterior(module, cells)
+    posterior.fit_prior()
+    parts = [
+        posterior.infer(genes, posterior.evidence(genes), _SWEEPS)
+        for genes in torch.arange(module.n_genes).split(posterior.genes_a_chunk)
+    ]
+    return {
+        name: {
+            field: torch.cat([getattr(part, field)[:, i] for part in parts])
+            for field in ("effect", "sd", "pip")
+        }
+        for i, name in enumerate(module.components())
+    }
 
-    def evidence(genes: torch.Tensor) -> Evidence:
+
+class _Posterior:
+    """Its tensors are genes x components x topics, or the part of that shape over which they vary."""
+
+    def __init__(self, module: SparseTopicModule, cells: Cells) -> None:
+        loadings = list(module.loadings.values())
+        self._module, self._weights = module, module.weights()[0]
+        self._pools = pool_cells(module, cells, self._weights)
+        self._slab_variance = loadings[0].slab_variance
+        self._trained = torch.stack([part(sample=False)[0] for part in loadings], 1).cpu()
+        self._prior_logit = (
+            torch.stack([part.prior_logit for part in loadings], 1).cpu().clamp_max(_MAX_PRIOR_LOGIT)
+        )
+        spike_variance = _SPIKE_SD**2 + _LEAK**2 * self._trained.square().mean(2)
+        self._spike_variance = spike_variance.clamp_max(self._slab_variance / 16)
+        self._zero = torch.zeros(self._trained.shape[1:])
+        self._prior_fall = torch.zeros(len(loadings), 1)
+        self.genes_a_chunk = 64 * max(_FLOATS_A_CHUNK // self._zero.numel() ** 2 // 64, 1)
+
+    def evidence(self, genes: torch.Tensor) -> Evidence:
+        module, names = self._module, self._module.components()
         layers = [
-            layer_evidence(pools[layer], genes, weights[layer], slab_variance) for layer in module.layers
+            layer_evidence(self._pools[layer], genes, self._weights[layer], self._slab_variance)
+            for layer in module.layers
         ]
+        uses = [[names.index(name) for name in module.design[layer]] for layer in module.layers]
         joint = joint_evidence(layers, uses, len(names), shared_bias=len(module.bias) < len(layers))
         return Evidence(joint.precision.cpu(), joint.linear.cpu())
 
-    def infer(
-        genes: torch.Tensor, found: Evidence, centres: torch.Tensor, rarity: torch.Tensor, n_sweeps: int
-    ) -> Summary:
-        linear = found.linear - found.precision @ centres.flatten()
+    def infer(self, genes: torch.Tensor, evidence: Evidence, n_sweeps: int) -> Summary:
+        trained = self._trained[genes] - self._zero
+        # All topics but one being on, against a moved bias, fits as well as that one being on, and a chain
+        # that starts there stays there.
+        start = trained - trained.median(2, keepdim=True).values
         return gibbs(
-            found.precision,
-            linear,
-            prior_logit[genes] + rarity,
-            spike_variance[genes],
-            slab_variance,
+            evidence.precision,
+            evidence.linear - evidence.precision @ self._zero.flatten(),
+            start,
+            self._prior_logit[genes] + self._prior_fall,
+            widened(self._slab_variance, start),
+            self._spike_variance[genes],
             n_sweeps,
         )
 
-    # The best-measured genes tell where each topic's zero lies, and whether effects are rarer than the prior says.
-    pilot = (
-        torch.stack([pool.observed.sum(1) for pool in pools.values()])
-        .amin(0)
-        .argsort(descending=True, stable=True)[:_PILOT_GENES]
-        .cpu()
-    )
-    found, centres, rarity = evidence(pilot), torch.zeros(trained.shape[1:]), torch.zeros(len(names), 1)
-    centres = trained[pilot].median(0).values
-    for _ in range(C["pilot"]):
-        summary = infer(pilot, found, centres, rarity, 20)
-        centres = centres + _offset_of_zero(summary, found, spike_variance[pilot])
-        rarity = _rarity(summary.pip, prior_logit[pilot], rarity)
-    C["dbg"] = centres.abs().mean(1), rarity.flatten()
-    chunks = torch.arange(module.n_genes).split(max(_FLOATS_A_CHUNK // trained[0].numel() ** 2, 64))
-    parts = [infer(genes, evidence(genes), centres, rarity, C["sweeps"]) for genes in chunks]
-    effect, sd, pip = (
-        torch.cat([getattr(part, field) for part in parts]) for field in ("effect", "sd", "pip")
-    )
-    return {
-        name: {"effect": effect[:, i].clone(), "sd": sd[:, i].clone(), "pip": pip[:, i].clone()}
-        for i, name in enumerate(names)
-    }
+    def fit_prior(self) -> None:
+        """Learn from the best-measured genes where each topic's zero lies, and how rare effects are."""
+        depth = torch.stack([pools.observed.sum(0) for pools in self._pools.values()]).amin(0).cpu()
+        genes = depth.argsort(descending=True, stable=True)[:_PILOT_GENES]
+        evidence, self._zero = self.evidence(genes), self._trained[genes].median(0).values
+        for _ in range(_PILOT_ROUNDS):
+            summary = self.infer(genes, evidence, _PILOT_SWEEPS)
+            self._zero += _offset_of_zero(summary, evidence, self._spike_variance[genes])
+            self._prior_fall = _best_fall(
+                summary.pip.logit(1e-7) - self._prior_fall, self._prior_logit[genes]
+            )
 
 
 def _offset_of_zero(summary: Summary, evidence: Evidence, spike_variance: torch.Tensor) -> torch.Tensor:
@@ -88,21 +104,14 @@ def _offset_of_zero(summary: Summary, evidence: Evidence, spike_variance: torch.
     return (summary.spike / spike).sum(0) / (((1 - summary.pip) / (spike + 1 / precision)).sum(0) + 1)
 
 
-def _rarity(pip: torch.Tensor, prior_logit: torch.Tensor, current: torch.Tensor) -> torch.Tensor:
-    """For each component, the fall in the prior log odds that fits best.
+def _best_fall(posterior_logit: torch.Tensor, prior_logit: torch.Tensor) -> torch.Tensor:
+    """For each component, the fall in the prior log odds that maximises the marginal likelihood.
 
-    It never rises: on real tissue, misfit of the model would pass for dense effects.
+    They never rise: on real tissue, misfit of the model would pass for dense effects.
     """
-    log_bayes_factor = pip.double().logit(1e-7) - prior_logit - current
     falls = torch.linspace(0, -8, 33)
-    softplus = torch.nn.functional.softplus
-    fits = torch.stack(
-        [
-            (softplus(log_bayes_factor + prior_logit + fall) - softplus(prior_logit + fall)).sum((0, 2))
-            for fall in falls
-        ]
-    )
-    return falls[fits.argmax(0)][:, None]
+    fits = [(softplus(posterior_logit + fall) - softplus(prior_logit + fall)).sum((0, 2)) for fall in falls]
+    return falls[torch.stack(fits).argmax(0)][:, None]
 
 
 def q_values(pip: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -1,76 +1,75 @@
 """Cells pooled by their topic proportions, so that the later steps cost the same for any number of cells."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 
-from ..data import Cells
-from ..kernels import log_rates
+from ..data import Cells, Tensors
+from ..kernels import SparseCounts, log_rates
 from ..module import SparseTopicModule
 from ..train import k_means, nearest
 
 _POOLS_A_TOPIC = 6
 _MIN_POOLS = 128
 _CELLS_TO_PLACE_POOLS = 8192
-C = dict(refine=False)
+_RATES_IN_CACHE = 2**21
 
 
-class Pools(NamedTuple):
+class Pools:
     """One layer's pooled counts, in units in which their variance under the model equals their mean."""
 
-    theta: torch.Tensor
-    """Pools x topics: the mean proportions."""
-    sizes: torch.Tensor
-    """The number of cells in each pool."""
-    observed: torch.Tensor
-    """Genes x pools."""
-    expected: torch.Tensor
-    """Genes x pools, under the trained loadings."""
+    def __init__(self, centres: torch.Tensor, n_genes: int) -> None:
+        self.observed = centres.new_zeros(len(centres), n_genes)
+        self.expected = torch.zeros_like(self.observed)
+        self.sizes = centres.new_zeros(len(centres))
+        self._theta_sums = torch.zeros_like(centres)
+
+    @property
+    def theta(self) -> torch.Tensor:
+        """Pools x topics: the mean proportions, weighted by depth."""
+        return self._theta_sums / self._theta_sums.sum(1, keepdim=True).clamp_min(1e-12)
+
+    def add_expected(self, totals: torch.Tensor, rates: torch.Tensor, pool: torch.Tensor) -> torch.Tensor:
+        """Add what some cells' Dirichlet rates predict, and return the worth of each cell's molecules."""
+        concentration = rates.sum(1)
+        # A Dirichlet-multinomial count's variance is its mean over this.
+        worth = (1 + concentration) / (totals.clamp_min(1) + concentration)
+        self.expected.index_add_(0, pool, rates.mul_((worth * totals / concentration)[:, None]))
+        return worth
+
+    def add_observed(
+        self, counts: SparseCounts, theta: torch.Tensor, pool: torch.Tensor, worth: torch.Tensor
+    ) -> None:
+        """Add some cells' counts."""
+        owner = counts.cells()
+        places = (pool * counts.n_genes).index_select(0, owner).add_(counts.genes)
+        self.observed.view(-1).index_add_(0, places, counts.values * worth.index_select(0, owner))
+        self._theta_sums.index_add_(0, pool, theta * (worth * counts.totals)[:, None])
+        self.sizes.index_add_(0, pool, (counts.totals > 0).to(self.sizes.dtype))
 
 
 def pool_cells(module: SparseTopicModule, cells: Cells, weights: dict[str, torch.Tensor]) -> dict[str, Pools]:
-    """One pass over the cells."""
+    """Each layer's pools, from one pass over the cells."""
+
+    def proportions(tensors: Tensors) -> torch.Tensor:
+        # The loadings were fitted to the encoder's proportions. Refined ones also absorb each cell's noise.
+        return module.proportions(tensors, weights, refine=False)
+
     device, rows = module.device, cells.rows()
-    sample = cells.chunks(cells.sample(rows, _CELLS_TO_PLACE_POOLS, np.random.default_rng(0)), device)
-    placed = torch.cat([module.proportions(tensors, weights, refine=C["refine"]) for tensors in sample])
-    centres = k_means(placed, min(max(_POOLS_A_TOPIC * module.n_topics, _MIN_POOLS), len(placed)))
-    zeros = centres.new_zeros
-    sums = {
-        layer: (
-            zeros(centres.shape),
-            zeros(len(centres)),
-            zeros(len(centres)),
-            zeros(len(centres), module.n_genes),
-            zeros(len(centres), module.n_genes),
-        )
-        for layer in module.layers
-    }
-    for tensors in cells.chunks(
-        rows, device, max(2**22 // module.n_genes, 64) if device.type == "cpu" else None
-    ):
-        theta = module.proportions(tensors, weights, refine=C["refine"])
+    sample = cells.sample(rows, _CELLS_TO_PLACE_POOLS, np.random.default_rng(0))
+    points = torch.cat([proportions(tensors) for tensors in cells.chunks(sample, device)])
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        centres = k_means(points, min(max(_POOLS_A_TOPIC * module.n_topics, _MIN_POOLS), len(points)))
+    pools = {layer: Pools(centres, module.n_genes) for layer in module.layers}
+    for tensors in cells.chunks(rows, device):
+        theta = proportions(tensors)
         pool = nearest(theta, centres)
-        for layer, (theta_sums, depths, sizes, observed, expected) in sums.items():
-            counts = tensors["counts"][layer]
-            rates = log_rates(
-                theta, weights[layer], module.layer_bias(layer, tensors["measured"]), tensors["batch"]
-            ).exp_()
-            concentration = rates.sum(1)
-            # A Dirichlet-multinomial count's variance is its mean over this.
-            worth = (1 + concentration) / (counts.totals.clamp_min(1) + concentration)
-            depth = worth * counts.totals
-            expected.index_add_(0, pool, rates.mul_((depth / concentration)[:, None]))
-            owner = counts.cells()
-            observed.view(-1).index_add_(
-                0, pool[owner] * module.n_genes + counts.genes, counts.values * worth[owner]
-            )
-            theta_sums.index_add_(0, pool, theta * depth[:, None])
-            depths.index_add_(0, pool, depth)
-            sizes.index_add_(0, pool, (counts.totals > 0).to(sizes.dtype))
-    return {
-        layer: Pools(
-            theta_sums / depths.clamp_min(1e-12)[:, None], sizes.clamp_min(1), observed.T, expected.T
-        )
-        for layer, (theta_sums, depths, sizes, observed, expected) in sums.items()
-    }
+        step = max(_RATES_IN_CACHE // module.n_genes, 16) if device.type == "cpu" else len(theta)
+        for layer, counts in tensors["counts"].items():
+            bias, worth = module.layer_bias(layer, tensors["measured"]), torch.empty_like(counts.totals)
+            for first in range(0, len(theta), step):
+                part = slice(first, first + step)
+                rates = log_rates(theta[part], weights[layer], bias, tensors["batch"][part]).exp_()
+                worth[part] = pools[layer].add_expected(counts.totals[part], rates, pool[part])
+            pools[layer].add_observed(counts, theta, pool, worth)
+    return pools

@@ -20,7 +20,8 @@ def log_rates(
     theta: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor, batch: torch.Tensor
 ) -> torch.Tensor:
     """Cells x genes log rates, from genes x topics `weights` and batches x genes `bias`."""
-    return (theta @ weights.T + bias[batch]).clamp(-MAX_LOG_RATE, MAX_LOG_RATE)
+    offsets = bias if len(bias) == 1 else bias.index_select(0, batch)
+    return torch.addmm(offsets, theta, weights.T).clamp_(-MAX_LOG_RATE, MAX_LOG_RATE)
 
 
 def plain_dirichlet_multinomial(

@@ -45,18 +45,23 @@ class Summary(NamedTuple):
 def gibbs(
     precision: torch.Tensor,
     linear: torch.Tensor,
+    start: torch.Tensor,
     prior_logit: torch.Tensor,
+    slab_variance: torch.Tensor,
     spike_variance: torch.Tensor,
-    slab_variance: float,
     n_sweeps: int,
 ) -> Summary:
     """Infer each gene's coefficients, given the log-likelihood `linear @ w - w @ precision @ w / 2`.
 
-    There are one or two components. A topic's two coefficients often explain the same counts, so their four on/off
-    states are drawn together. `prior_logit` is genes x components x topics, and `spike_variance` genes x components.
+    There are one or two components. A topic's two coefficients often explain the same counts, so their four
+    on/off states are drawn together. The spike is a narrow normal, whose variance is genes x components;
+    `start` and the prior's other parts are genes x components x topics.
     """
     n_genes, n_components, n_topics = prior_logit.shape
-    inputs = [_in_lanes(tensor.float()) for tensor in (precision, linear, prior_logit, spike_variance)]
+    slope = linear - (precision @ start.reshape(n_genes, -1, 1))[:, :, 0]
+    inputs = [
+        _in_lanes(tensor) for tensor in (precision, slope, start, prior_logit, slab_variance, spike_variance)
+    ]
     # All genes share the random numbers, so that a gene's result doesn't depend on its place.
     rng = np.random.default_rng(0)
     normals, uniforms = (
@@ -65,17 +70,17 @@ def gibbs(
     )
     sums = empty(len(inputs[0]), n_components, n_topics, 4, WIDTH).zero_()
     n_skipped = int(_BURN_IN * n_sweeps)
-    _sample(*inputs, float(slab_variance), normals, uniforms, n_skipped, sums)
+    _sample(*inputs, normals, uniforms, n_skipped, sums)
     means = sums.permute(3, 0, 4, 1, 2).flatten(1, 2)[:, :n_genes] / (n_sweeps - n_skipped)
     pip, effect, square, spike = means
     return Summary(pip.clamp(0, 1), effect, (square - effect.square()).clamp_min(0).sqrt(), spike)
 
 
 def _in_lanes(tensor: torch.Tensor) -> torch.Tensor:
-    """From genes x anything to tiles x anything x lanes."""
+    """From genes x anything to tiles x anything x lanes. What the spare lanes compute is dropped."""
     flat = tensor.flatten(1)
     if extra := -len(flat) % WIDTH:
-        flat = pad(flat, (0, 0, 0, extra), value=0.0)
+        flat = pad(flat, (0, 0, 0, extra))
     return flat.reshape(-1, WIDTH, flat.shape[1]).mT.clone(memory_format=torch.contiguous_format)
 
 
@@ -105,18 +110,19 @@ def _weigh_state(
 
 @worker
 def _sample_tile(
-    precision: Any, linear: Any, prior_logit: Any, spike_variance: Any, slab_variance: float,
+    precision: Any, slope: Any, draw: Any, prior_logit: Any, slab_variance: Any,
+    spike_variance: Any,
     normals: Any, uniforms: Any, n_skipped: int, sums: Any,
 ) -> None:  # fmt: skip
     n_sweeps, n_topics = uniforms.shape
-    size, n_components = len(linear), len(spike_variance)
+    size, n_components = len(slope), len(spike_variance)
     paired, n_states = n_components - 1, 2 * n_components
-    # `linear` is overwritten with the slope of the log-likelihood at the present draw.
-    matrix, slopes, priors, out = address(precision), address(linear), address(prior_logit), address(sums)
-    memory = floats(n_states * _STATE + size * WIDTH)
-    scratch, draws, slab = address(memory), n_states * _STATE, splat(slab_variance)
-    spike1 = clip(load(address(spike_variance), 0), 1e-8, 1e8)
-    spike2 = clip(load(address(spike_variance), paired * WIDTH), 1e-8, 1e8)
+    # `draw`, and the log-likelihood's `slope` there, are updated in place.
+    matrix, slopes, priors, out = address(precision), address(slope), address(prior_logit), address(sums)
+    memory = floats(n_states * _STATE)
+    scratch, draws, slabs = address(memory), address(draw), address(slab_variance)
+    spike1 = load(address(spike_variance), 0)
+    spike2 = load(address(spike_variance), paired * WIDTH)
     for sweep in range(n_sweeps):
         for topic in range(n_topics):
             # A lone component is paired with one about which the data says nothing.
@@ -126,7 +132,7 @@ def _sample_tile(
                 paired * load(matrix, i * size + j),
                 paired * load(matrix, j * size + j),
             )
-            old1, old2 = load(scratch, draws + i), load(scratch, draws + j)
+            old1, old2 = load(draws, i), load(draws, j)
             block = (
                 a,
                 b,
@@ -141,8 +147,8 @@ def _sample_tile(
                     scratch,
                     state * _STATE,
                     block,
-                    slab if on1 else spike1,
-                    slab if on2 else spike2,
+                    load(slabs, i) if on1 else spike1,
+                    load(slabs, j) if on2 else spike2,
                     normals[sweep, topic],
                 )
                 fit += on1 * load(priors, i) + on2 * load(priors, j)
@@ -165,21 +171,23 @@ def _sample_tile(
                         accumulate(out, 4 * row + 2 * WIDTH, chance * load(scratch, at + _SQUARE))
                     elif sweep >= n_skipped:
                         accumulate(out, 4 * row + 3 * WIDTH, chance * load(scratch, at + _MEAN))
-                change = load(scratch, draws + row) - new
-                store(scratch, draws + row, new)
+                change = load(draws, row) - new
+                store(draws, row, new)
                 for k in range(0, size * WIDTH, WIDTH):
                     accumulate(slopes, k, change * load(matrix, row * size + k))
 
 
 @kernel
 def _sample(
-    n_threads: int, precision: Any, linear: Any, prior_logit: Any, spike_variance: Any, slab_variance: float,
+    n_threads: int, precision: Any, slope: Any, draw: Any, prior_logit: Any, slab_variance: Any,
+    spike_variance: Any,
     normals: Any, uniforms: Any, n_skipped: int, sums: Any,
 ) -> None:  # fmt: skip
     for thread in prange(n_threads):
         first, last = share(len(sums), thread, n_threads)
         for tile in range(first, last):
             _sample_tile(
-                precision[tile], linear[tile], prior_logit[tile], spike_variance[tile], slab_variance,
+                precision[tile], slope[tile], draw[tile], prior_logit[tile], slab_variance[tile],
+                spike_variance[tile],
                 normals, uniforms, n_skipped, sums[tile],
             )  # fmt: skip

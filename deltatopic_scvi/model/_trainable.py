@@ -31,7 +31,7 @@ class TrainableModel(RegisteredModel):
         plan_kwargs: dict[str, Any] | None = None,
         *,
         seed: int | None = None,
-        tolerance: float = 1e-3,
+        tolerance: float = 3e-3,
         checkpoint_dir: str | os.PathLike | None = None,
         **trainer_kwargs: Any,
     ) -> None:
