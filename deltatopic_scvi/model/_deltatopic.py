@@ -1,15 +1,23 @@
 """DeltaTopic: topics and their direction of change, from spliced and unspliced counts."""
 
-from typing import Any, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, cast
 
+import numpy as np
 import pandas as pd
+import torch
 from anndata import AnnData
+from numpy.typing import ArrayLike, NDArray
 
-from .._keys import SPLICED, UNSPLICED
+from .._keys import PROPORTIONS, SPLICED, UNSPLICED
+from ..data import Tensors, align_genes
 from ..module import DeltaTopicModule
+from ..tl._dynamics_keys import SMOOTH_LAYERS, VELOCITY
 from ._prior import DEFAULT_INCLUSION_PRIOR
+from ._scvelo import write_velocity
 from ._settings import require_choice
 from ._sparse_model import SparseTopicModel
+from ._velocity import SCALES, batch_free_frequencies, fit_steady_state, velocity
 
 
 class DeltaTopic(SparseTopicModel):
@@ -46,6 +54,7 @@ class DeltaTopic(SparseTopicModel):
 
     _module_cls = DeltaTopicModule
     _layer_arguments: ClassVar = {SPLICED: "spliced_layer", UNSPLICED: "unspliced_layer"}
+    _saved_attributes = (*SparseTopicModel._saved_attributes, "steady_state_")
 
     def __init__(
         self,
@@ -68,6 +77,7 @@ class DeltaTopic(SparseTopicModel):
             n_hidden,
             shared_bias=gene_bias == "shared",
         )
+        self.steady_state_: torch.Tensor | None = None
         self.init_params_ = self._get_init_params(locals())
 
     @classmethod
@@ -93,3 +103,85 @@ class DeltaTopic(SparseTopicModel):
             {"spliced_layer": spliced_layer, "unspliced_layer": unspliced_layer, "batch_key": batch_key},
             **kwargs,
         )
+
+    def _calls(self) -> dict[str, dict[str, torch.Tensor]]:
+        # The steady state depends on the loadings and the training cells, so it is renewed with the calls.
+        if self.gene_calls_ is None:
+            self.steady_state_ = None
+        calls = super()._calls()
+        if self.steady_state_ is None:
+            self.steady_state_ = fit_steady_state(self.module, self._cells(None))
+        return calls
+
+    def _steady_state(self) -> torch.Tensor:
+        self._calls()
+        return cast(torch.Tensor, self.steady_state_)
+
+    def get_velocity(
+        self,
+        adata: AnnData | None = None,
+        indices: ArrayLike | None = None,
+        batch_size: int | None = None,
+        *,
+        scale: Literal["sqrt", "linear", "log"] = "sqrt",
+        gene_list: Sequence[str] | None = None,
+        refine: bool = True,
+        return_numpy: bool = False,
+    ) -> pd.DataFrame | NDArray[np.float32]:
+        """Cells x genes: each cell's short-term change, positive where spliced RNA is about to rise.
+
+        It is the step from a gene's expected spliced frequency to the one that its unspliced frequency would
+        sustain. Batch effects are left out. `dt.tl.direction_test` tells whether the data holds a direction.
+
+        Parameters
+        ----------
+        scale
+            The scale of the step, which never changes its sign. On `"linear"` it is ds/dt, with each gene's
+            mRNA lifetime as the unit of time, and a few abundant genes rule it. `"sqrt"` evens out the
+            counting noise of all genes, and `"log"` gives the fold change to come.
+        gene_list, refine, return_numpy
+            As in `get_normalized_expression`.
+        """
+        require_choice("scale", scale, SCALES)
+        places, steady_state, weights = self._gene_places(gene_list), self._steady_state(), self._weights()
+
+        def step(cells: Tensors) -> torch.Tensor:
+            theta = self.module.proportions(cells, weights, refine=refine)
+            steps = velocity(*batch_free_frequencies(self.module, theta, weights), steady_state, scale)
+            return steps if gene_list is None else steps[:, places]
+
+        values, names = self._per_cell(step, adata, indices, batch_size)
+        return values if return_numpy else pd.DataFrame(values, names, self.genes[places], copy=False)
+
+    def annotate_velocity(
+        self, adata: AnnData | None = None, *, key: str = VELOCITY, refine: bool = True
+    ) -> None:
+        """Do `annotate`, and write all that scVelo's stream plot and CellRank's `VelocityKernel` need.
+
+        `layers[key]` gets `get_velocity()`, and `uns` scVelo's velocity graph; what scVelo derived from an
+        earlier velocity under `key` is dropped. Neighbours and the layers `Ms` and `Mu` are kept where
+        `adata` has them. Otherwise the neighbours come from the topic proportions, and the layers are the
+        expected frequencies, on the velocity's square-root scale.
+
+        Parameters
+        ----------
+        key
+            scVelo's and CellRank's `vkey`. Choose another to keep scVelo's own velocity beside this one.
+        refine
+            As in `get_latent_representation`.
+        """
+        adata, arguments = self._data(adata), self.registry_["setup_args"]
+        counts = [arguments[argument] for argument in self._layer_arguments.values()]
+        if key in (*counts, *SMOOTH_LAYERS, *SMOOTH_LAYERS.values()):
+            raise ValueError(f"`key={key!r}` would overwrite a layer of expression. Choose another name.")
+        self.annotate(adata, refine=refine)
+        theta = torch.from_numpy(np.asarray(adata.obsm[PROPORTIONS])).to(self.device)
+        with torch.no_grad():
+            spliced, unspliced = batch_free_frequencies(self.module, theta, self._weights())
+        layers = {
+            key: velocity(spliced, unspliced, self._steady_state(), "sqrt"),
+            SMOOTH_LAYERS[SPLICED]: spliced.sqrt_(),
+            SMOOTH_LAYERS[UNSPLICED]: unspliced.sqrt_(),
+        }
+        places = align_genes(self.genes, adata.var_names, warn=False)
+        write_velocity(adata, key, {name: values.cpu().numpy() for name, values in layers.items()}, places)

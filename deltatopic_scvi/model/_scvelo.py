@@ -1,0 +1,54 @@
+"""Write a velocity into an AnnData as scVelo and CellRank expect to find it."""
+
+import importlib.util
+import warnings
+
+import numpy as np
+from anndata import AnnData
+from numpy.typing import NDArray
+
+from .._keys import PROPORTIONS
+from ..tl._dynamics_keys import velocity_genes_key
+
+_N_NEIGHBORS = 30
+_SCVELO_RESULTS = ("graph", "graph_neg", "graph_uncertainties", "params")
+_SCVELO_CELL_RESULTS = ("self_transition", "length", "confidence", "confidence_transition", "pseudotime")
+
+
+def write_velocity(
+    adata: AnnData,
+    key: str,
+    layers: dict[str, NDArray[np.float32]],
+    places: NDArray[np.integer] | None,
+) -> None:
+    """Write `layers`, whose genes are the model's; `places` has their columns for `adata`'s, or -1."""
+    import scanpy as sc  # slow to import, and training doesn't need it
+
+    known = np.ones(adata.n_vars, bool) if places is None else places >= 0
+    _forget(adata, key)
+    for name, values in layers.items():
+        if name == key or name not in adata.layers:
+            adata.layers[name] = values if places is None else values[:, places] * known
+    adata.var[velocity_genes_key(key)] = known
+    if "neighbors" not in adata.uns:
+        sc.pp.neighbors(adata, min(_N_NEIGHBORS, adata.n_obs - 1), use_rep=PROPORTIONS)
+    if importlib.util.find_spec("scvelo") is None:
+        warnings.warn(
+            "scVelo isn't installed, so the velocity graph that its plots need was not computed. "
+            "Run `pip install scvelo` and call this again.",
+            stacklevel=3,
+        )
+        return
+    import scvelo
+
+    scvelo.tl.velocity_graph(adata, vkey=key, n_jobs=1, show_progress_bar=False)
+
+
+def _forget(adata: AnnData, key: str) -> None:
+    """Drop what scVelo derived from an earlier velocity of this name, or it would plot the old arrows."""
+    for result in _SCVELO_RESULTS:
+        adata.uns.pop(f"{key}_{result}", None)
+    for name in {f"{key}_{result}" for result in _SCVELO_CELL_RESULTS}.intersection(adata.obs):
+        del adata.obs[name]
+    for embedding in [name for name in adata.obsm if name.startswith("X_")]:
+        adata.obsm.pop(f"{key}_{embedding.removeprefix('X_')}", None)
