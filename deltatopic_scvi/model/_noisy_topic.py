@@ -2,22 +2,20 @@
 
 from typing import Any, ClassVar
 
-import pandas as pd
-import torch
 from anndata import AnnData
 from scvi import REGISTRY_KEYS
 
 from .._keys import topic_names
 from ..module import ClusterModule, ConditionModule, NoisyTopicModule
-from ._ranking import top_genes
+from ._noise_model import NoiseModel
 from ._settings import require_choice, require_count
-from ._topic_model import MAX_TOPICS, TopicModel
+from ._topic_model import MAX_TOPICS
 
 DEFAULT_N_TOPICS = 10
 MAX_MIXED_NOISY_TOPICS = 64
 
 
-class NoisyTopic(TopicModel):
+class NoisyTopic(NoiseModel):
     """Topics with a mean μ and a Gamma dispersion φ for each gene, under Poisson sampling.
 
     Parameters
@@ -49,7 +47,6 @@ class NoisyTopic(TopicModel):
     >>> model.get_differential_noise("donor_1", "donor_2")
     """
 
-    module: NoisyTopicModule
     _layer_arguments: ClassVar = {"counts": "layer"}
 
     def __init__(
@@ -127,35 +124,3 @@ class NoisyTopic(TopicModel):
             A column of `obs` with known conditions, such as donors or clusters. Each becomes a topic of that name.
         """
         cls._register(adata, {"layer": layer, "batch_key": batch_key, "labels_key": labels_key}, **kwargs)
-
-    def _table(self, values: torch.Tensor) -> pd.DataFrame:
-        self._require_trained()
-        return pd.DataFrame(values.detach().cpu().numpy(), self.genes, self.topics, copy=True)
-
-    def get_topic_means(self) -> pd.DataFrame:
-        """Genes x topics: μ, a gene's expected counts over the cell's total, in a cell of that topic alone."""
-        return self._table(self.module.topic_means())
-
-    def get_dispersions(self) -> pd.DataFrame:
-        """Genes x topics: φ, the squared coefficient of variation of true expression; zero for plain Poisson."""
-        pure = torch.eye(self.n_topics).to(self.module.bias)
-        return self._table(self.module.decoder(self._weights()).dispersions(pure).T)
-
-    def get_expression_variance(self) -> pd.DataFrame:
-        """Genes x topics: μ²φ, the variance of true expression among cells of that topic alone."""
-        return self.get_topic_means() ** 2 * self.get_dispersions()
-
-    def get_loadings(self) -> pd.DataFrame:
-        """Genes x topics: the natural-log fold change of each topic's mean over the topics' geometric mean."""
-        folds = self.module.log_folds()
-        return self._table(folds - folds.mean(1, keepdim=True))
-
-    def get_top_genes(self, n_genes: int = 10, *, direction: str = "up") -> pd.DataFrame:
-        """Ranks x topics: the names of the genes with the largest loadings.
-
-        `direction` is `"up"`, `"down"` for the most negative, or `"both"` to rank by size.
-        """
-        return top_genes(self.get_loadings(), n_genes, direction)
-
-    def _gene_tables(self) -> dict[str, pd.DataFrame]:
-        return {"beta": self.get_loadings()}

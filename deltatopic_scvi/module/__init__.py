@@ -1,5 +1,6 @@
 """The models as torch modules."""
 
+from ._noise_fit import finish_fit
 from ._noisy_clusters import ClusterModule, ConditionModule
 from ._noisy_topic import NoisyTopicModule
 from ._sparse_topic import BALSAMModule, DeltaTopicModule, SparseTopicModule
@@ -14,4 +15,5 @@ __all__ = [
     "NoisyTopicModule",
     "SparseTopicModule",
     "TopicModule",
+    "finish_fit",
 ]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import one_hot
 
-from ..data import Tensors
+from ..data import Tensors, take
 from ..kernels import Decoder, gamma_poisson
 from ._noisy_topic import NoisyTopicModule
 from ._topic import ClusterCounts
@@ -84,18 +84,16 @@ class ClusterModule(ConditionModule):
 
         Under the exact posterior, its gradient is that of the likelihood with the topic summed out.
         """
-        # Written so that NaN stays in, for the training plan to see.
-        cells, topics = (~(theta < _NEGLIGIBLE)).nonzero(as_tuple=True)
-        counts = tensors["counts"][layer].take(np.ascontiguousarray(cells.cpu()))
-        summed, by_pair = gamma_poisson(
-            counts,
-            one_hot(topics, self.n_topics).to(theta.dtype),
-            self.decoder(weights, tensors["measured"]),
-            tensors["batch"][cells],
-            counts.totals * self.topic_scales[topics],
-            theta[cells, topics],
-        )
-        return summed, torch.zeros_like(theta[:, 0]).index_add(0, cells, by_pair * theta[cells, topics])
+        pairs, pure, shares = self.cases(tensors, theta)
+        decoder, depths = self.decoder(weights, tensors["measured"]), self.depths(pairs, pure)
+        summed, by_pair = gamma_poisson(pairs["counts"][layer], pure, decoder, pairs["batch"], depths, shares)
+        return summed, torch.zeros_like(theta[:, 0]).index_add(0, _plausible(theta)[0], by_pair * shares)
+
+    def cases(self, tensors: Tensors, theta: torch.Tensor) -> tuple[Tensors, torch.Tensor, torch.Tensor]:
+        """Each cell once for each topic that it may have, weighted by the probability."""
+        cells, topics = _plausible(theta)
+        pairs = take(tensors, np.ascontiguousarray(cells.cpu()))
+        return pairs, one_hot(topics, self.n_topics).to(theta.dtype), theta[cells, topics]
 
     @torch.no_grad()
     def sample(
@@ -118,3 +116,8 @@ class ClusterModule(ConditionModule):
         """The clusters' sizes too."""
         super().start_decoder(clusters, tensors, theta)
         self.size_logits.copy_((theta.sum(0) + 1).log())
+
+
+def _plausible(theta: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    # Written so that NaN stays in, for the training plan to see.
+    return (~(theta < _NEGLIGIBLE)).nonzero(as_tuple=True)

@@ -1,6 +1,6 @@
 """NoisyTopic's module: topics with a mean and a dispersion for each gene."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -26,7 +26,7 @@ class NoisyTopicModule(TopicModule):
     dispersion
         One for each `"gene-topic"` pair, for each `"gene"`, or `None`.
     shrinkage
-        Whether the loadings and dispersions have priors.
+        Whether the priors, which always steady training, stay on for the steps that finish the fit.
     """
 
     topic_scales: torch.Tensor
@@ -59,6 +59,21 @@ class NoisyTopicModule(TopicModule):
         """Genes x topics: the expected counts a molecule of depth, in a pure cell of an average batch."""
         return (self.log_folds() + self.bias.T).exp() * self.topic_scales
 
+    def log_dispersions(self) -> torch.Tensor:
+        """Genes x topics, or one column if the topics share them."""
+        levels = cast(torch.Tensor, self.noise_levels)[:, None]
+        return levels if self.noise_deviations is None else levels + self.noise_deviations
+
+    def set_log_dispersions(self, values: torch.Tensor) -> None:
+        """Split what `log_dispersions` gives into the genes' levels and the topics' deviations."""
+        if self.noise_deviations is not None:
+            self.noise_deviations.copy_(values - values.mean(1, keepdim=True))
+        cast(torch.Tensor, self.noise_levels).copy_(values.mean(1))
+
+    def cases(self, tensors: Tensors, theta: torch.Tensor) -> tuple[Tensors, torch.Tensor, torch.Tensor]:
+        """The cells, their topic proportions and their weights, as sums over cells should take them."""
+        return tensors, theta, torch.ones_like(theta[:, 0])
+
     def weights(self, *, sample: bool = False) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
         """The parts of the `Decoder`, which are point estimates, and their priors' penalty."""
         if self.link == "log":
@@ -72,7 +87,7 @@ class NoisyTopicModule(TopicModule):
         if self.noise_deviations is not None:
             weights["noise_weights"] = self.noise_deviations
             penalty = penalty + self.noise_deviations.square().sum() / DEVIATION_VARIANCE
-        return dict(weights), 0.5 * self.shrinkage * penalty
+        return dict(weights), 0.5 * penalty
 
     def decoder(self, weights: dict[str, torch.Tensor], measured: torch.Tensor | None = None) -> Decoder:
         """The weights with the batches' biases."""
@@ -127,4 +142,5 @@ class NoisyTopicModule(TopicModule):
         frequencies = self.frequencies("counts", theta, tensors["batch"], self.weights()[0])
         means, counts = frequencies * self.depths(tensors, theta)[:, None], tensors["counts"]["counts"]
         excess, squares = ((counts.to_dense() - means).square() - means).sum(0), means.square().sum(0)
+        # As if 50 cells with a mean count of 1 had shown a typical dispersion.
         self.noise_levels.copy_(((excess + 0.3 * 50) / (squares + 50)).clamp(0.03, 3).log())

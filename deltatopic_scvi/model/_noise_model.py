@@ -1,0 +1,141 @@
+"""What NoisyTopic says about genes: means, dispersions, variance and differences in noise."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from anndata import AnnData
+
+from ..data import align_genes
+from ..module import NoisyTopicModule, finish_fit
+from ..tl._noise import DISPERSIONS_KEY, MEANS_KEY, differential_noise
+from ..train import TopicRunner
+from ._ranking import top_genes
+from ._settings import require_choice, require_positive
+from ._topic_model import TopicModel
+
+
+class NoiseModel(TopicModel):
+    """A topic model with a mean μ and a dispersion φ for each gene and topic."""
+
+    module: NoisyTopicModule
+    _saved_attributes = (*TopicModel._saved_attributes, "gene_results_")
+    gene_results_: dict[str, torch.Tensor] | None = None
+
+    def _run(self, runner: TopicRunner) -> None:
+        if self.module.loadings.requires_grad:
+            self.gene_results_ = None
+        # The fit is finished at once, since the user's next step may well normalise the counts in place.
+        if runner():
+            self._results()
+
+    def _results(self) -> dict[str, torch.Tensor]:
+        self._require_trained()
+        if self.gene_results_ is None:
+            cells = self._cells(None)
+            self.gene_results_ = finish_fit(self.module, cells, np.sort(cells.rows(self.train_indices)))
+        return self.gene_results_
+
+    def _finished(self) -> NoisyTopicModule:
+        """The module, with an interrupted fit finished if the data is at hand."""
+        self._require_trained()
+        if self.adata is not None:
+            self._results()
+        return self.module
+
+    def _table(self, values: torch.Tensor) -> pd.DataFrame:
+        return pd.DataFrame(values.detach().cpu().numpy(), self.genes, self.topics, copy=True)
+
+    def get_topic_means(self) -> pd.DataFrame:
+        """Genes x topics: μ, a gene's expected counts over the cell's total, in a cell of one topic alone."""
+        return self._table(self._finished().topic_means())
+
+    def get_dispersions(self) -> pd.DataFrame:
+        """Genes x topics: φ, the squared coefficient of variation of true expression; 0 for plain Poisson."""
+        module = self._finished()
+        pure = torch.eye(self.n_topics).to(module.bias)
+        return self._table(module.decoder(self._weights()).dispersions(pure).T)
+
+    def get_expression_variance(self) -> pd.DataFrame:
+        """Genes x topics: μ²φ, the variance of true expression among cells of one topic alone."""
+        return self.get_topic_means() ** 2 * self.get_dispersions()
+
+    def get_loadings(self) -> pd.DataFrame:
+        """Genes x topics: the natural-log fold change of each topic's μ over the topics' geometric mean."""
+        folds = self._finished().log_folds()
+        return self._table(folds - folds.mean(1, keepdim=True))
+
+    def get_top_genes(self, n_genes: int = 10, *, direction: str = "up") -> pd.DataFrame:
+        """Ranks x topics: the names of the genes with the largest loadings.
+
+        `direction` is `"up"`, `"down"` for the most negative, or `"both"` to rank by size.
+        """
+        return top_genes(self.get_loadings(), n_genes, direction)
+
+    def get_variance_components(self, *, shares: bool = False) -> pd.DataFrame:
+        """Split the variance, over the training cells, of each gene's counts divided by the cell's total.
+
+        Returns
+        -------
+        For each gene, what differences between the cells' `topics` explain, what Gamma `noise` explains and
+        what Poisson `sampling` explains. Batch offsets are left out. With `shares`, each row sums to 1.
+        """
+        values = self._results()["variance_components"].numpy()
+        table = pd.DataFrame(values, self.genes, ["topics", "noise", "sampling"], dtype=float)
+        return table.div(table.sum(axis=1), axis=0) if shares else table
+
+    def get_differential_noise(
+        self, first: Any, second: Any, fdr: float = 0.05, *, min_fold: float = 1.1
+    ) -> pd.DataFrame:
+        """The genes whose dispersion differs between two topics, beyond what their means explain.
+
+        Parameters
+        ----------
+        first, second
+            Two of `model.topics`, which with `labels_key` are the labels.
+        fdr
+            The false discovery rate of the table; 1 lists every gene.
+        min_fold
+            The ratio of dispersions that a gene must exceed.
+
+        Returns
+        -------
+        One row a `gene`, the surest first: its two means and shrunken dispersions, the natural `log_ratio` of
+        the first dispersion to the second and its `sd`, the `effect` that the means leave unexplained, and
+        `pvalue` and `qvalue`.
+        """
+        if self.module.dispersion != "gene-topic":
+            raise ValueError(
+                f"With `dispersion={self.module.dispersion!r}`, topics can't differ in noise. "
+                "Train with `dispersion='gene-topic'`."
+            )
+        require_positive("fdr", fdr, at_most=1)
+        require_positive("min_fold", min_fold)
+        if min_fold < 1:
+            raise ValueError(f"`min_fold` is a ratio and must be at least 1, not {min_fold!r}.")
+        require_choice("first", str(first), self.topics)
+        require_choice("second", str(second), [topic for topic in self.topics if topic != str(first)])
+        pair, results = [self.topics.index(str(topic)) for topic in (first, second)], self._results()
+        means, logs = self.get_topic_means().to_numpy()[:, pair], results["log_dispersions"][:, pair].numpy()
+        sd = results["contrast_variance"][:, pair].sum(1).sqrt().numpy()
+        names = ["mean_first", "mean_second", "dispersion_first", "dispersion_second"]
+        table = pd.DataFrame(np.hstack([means, np.exp(logs)]), columns=names)
+        table.insert(0, "gene", self.genes)
+        table = table.join(differential_noise(means, logs, sd, min_fold))
+        return table[table["qvalue"] <= fdr].sort_values("pvalue", kind="stable", ignore_index=True)
+
+    def _gene_tables(self) -> dict[str, pd.DataFrame]:
+        return {"beta": self.get_loadings()}
+
+    def annotate(self, adata: AnnData | None = None, *, refine: bool = True) -> None:
+        """Write the results into `adata`, by default the model's own, for scanpy and `dt.pl`.
+
+        Beside what the other models write, `varm` gets `"topic_means"` and `"topic_dispersions"`.
+        """
+        adata = self._data(adata)
+        tables = {MEANS_KEY: self.get_topic_means(), DISPERSIONS_KEY: self.get_dispersions()}
+        super().annotate(adata, refine=refine)
+        places = align_genes(self.genes, adata.var_names, warn=False)
+        for key, table in tables.items():
+            adata.varm[key] = table.reset_index(drop=True).reindex(places).set_axis(adata.var_names)
