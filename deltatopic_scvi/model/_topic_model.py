@@ -15,13 +15,14 @@ from scvi import REGISTRY_KEYS
 from .. import _keys
 from ..data import Tensors, align_genes
 from ..pl import topic_colors
+from . import _differential, _predictive, _sharing
+from ._inherited import MendedModel
 from ._settings import require_choice, require_count, require_positive
-from ._trainable import TrainableModel
 
 MAX_TOPICS = 512
 
 
-class TopicModel(TrainableModel):
+class TopicModel(MendedModel):
     """The part of BALSAM, DeltaTopic and NoisyTopic that doesn't depend on the likelihood.
 
     Getters take `adata` (by default the model's own; genes are matched by name), `indices` (positions, a mask
@@ -30,6 +31,13 @@ class TopicModel(TrainableModel):
 
     topics: list[str]
     """The topics' names, in the order of every result's columns."""
+
+    differential_expression = _differential.differential_expression
+    posterior_predictive_sample = _predictive.posterior_predictive_sample
+    get_count_distribution = _predictive.get_count_distribution
+    for_criticism = _predictive.for_criticism
+    save_for_hub = _sharing.save_for_hub
+    write_report = _sharing.write_report
 
     def __init__(self, adata: AnnData | None, registry: dict[str, Any] | None, n_topics: int) -> None:
         super().__init__(adata, registry)
@@ -45,11 +53,25 @@ class TopicModel(TrainableModel):
         """The number of topics."""
         return len(self.topics)
 
-    def __repr__(self) -> str:
+    @property
+    def summary_string(self) -> str:
+        """The model in one line."""
         epochs = len((self.history_ or {}).get("elbo_train", ()))
         batches = f", {self.module.n_batches} batches" if self.module.n_batches > 1 else ""
         state = f"trained for {epochs} epochs" if self.is_trained_ else "not trained"
         return f"{type(self).__name__}: {self.n_topics} topics, {self.module.n_genes} genes{batches}; {state}"
+
+    def __repr__(self) -> str:
+        return self.summary_string
+
+    def _validate_anndata(self, adata: AnnData | None = None, copy_if_view: bool = True) -> AnnData:
+        """`scvi.criticism` compares our draws with the `X` of what this returns, so it must be counts."""
+        adata = super()._validate_anndata(self._data(adata), copy_if_view)
+        return (
+            adata
+            if self._cells(adata).on_disk
+            else _predictive.with_counts_in_x(self, adata, self._layer(None))
+        )
 
     def _per_cell(
         self,
@@ -57,6 +79,8 @@ class TopicModel(TrainableModel):
         adata: AnnData | None,
         indices: ArrayLike | None,
         batch_size: int | None,
+        *,
+        seed: int = 0,
     ) -> tuple[NDArray[np.float32], pd.Index]:
         """The one loop behind every getter: `compute` chunk by chunk, with the cells' names."""
         self._require_trained()
@@ -65,7 +89,7 @@ class TopicModel(TrainableModel):
         rows, done, out = cells.rows(indices), 0, np.empty(0, np.float32)
         # Draws are seeded, so that a score is the same on every call.
         with torch.no_grad(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            torch.manual_seed(0)
+            torch.manual_seed(seed)
             for tensors in cells.chunks(rows, self.device, batch_size):
                 part = compute(tensors).cpu().numpy()
                 if not done:
@@ -88,18 +112,28 @@ class TopicModel(TrainableModel):
     ) -> NDArray[np.float32]:
         """Topic proportions, cells x topics. Rows sum to 1, and the columns are `model.topics`.
 
-        With `refine`, each cell is optimised from the encoder's answer, which fits its counts better and takes
-        about ten times as long.
+        With `refine`, each cell is optimised from the encoder's answer, which fits its counts better and
+        takes about ten times as long.
         """
         weights = self._weights()
         return self._per_cell(
             lambda cells: self.module.proportions(cells, weights, refine=refine), adata, indices, batch_size
         )[0]
 
+    def _layer_keys(self) -> dict[str, str | None]:
+        """For each of the module's layers, its key in `adata.layers`, or None for `X`."""
+        return {name: self.get_setup_arg(argument) for name, argument in self._layer_arguments.items()}
+
+    def _batch_code(self, batch: Any) -> int | None:
+        if batch is None:
+            return None
+        batches = self._categories(REGISTRY_KEYS.BATCH_KEY)
+        require_choice("transform_batch", str(batch), batches)
+        return batches.index(str(batch))
+
     def _layer(self, layer: str | None) -> str:
         """The module's name for the layer that a user means; by default the first."""
-        arguments = self.registry_["setup_args"]
-        names = {arguments[argument]: name for name, argument in self._layer_arguments.items()}
+        names = {key: name for name, key in self._layer_keys().items()}
         names |= {None: next(iter(self._layer_arguments))} | {name: name for name in self._layer_arguments}
         require_choice("layer", layer, names)
         return names[layer]
@@ -147,14 +181,10 @@ class TopicModel(TrainableModel):
         """
         name, places, weights = self._layer(layer), self._gene_places(gene_list), self._weights()
         require_positive("library_size", library_size)
-        batches = self._categories(REGISTRY_KEYS.BATCH_KEY)
-        if transform_batch is not None:
-            require_choice("transform_batch", str(transform_batch), batches)
+        code = self._batch_code(transform_batch)
 
         def expression(cells: Tensors) -> torch.Tensor:
-            batch = cells["batch"]
-            if transform_batch is not None:
-                batch = torch.full_like(batch, batches.index(str(transform_batch)))
+            batch = cells["batch"] if code is None else torch.full_like(cells["batch"], code)
             frequencies = self.module.frequencies(
                 name, self.module.proportions(cells, weights, refine=refine), batch, weights
             )
@@ -172,7 +202,7 @@ class TopicModel(TrainableModel):
         def terms(cells: Tensors) -> torch.Tensor:
             loss = self.module(cells)[2]
             kl = loss.kl_local["kl_local"] + loss.kl_global_sum / n_train
-            molecules = sum(counts.totals for counts in cells["counts"].values())
+            molecules = torch.stack([counts.totals for counts in cells["counts"].values()]).sum(0)
             return torch.stack(
                 [*(loss.reconstruction_loss[layer] for layer in self.module.layers), kl, molecules], 1
             )
@@ -190,7 +220,7 @@ class TopicModel(TrainableModel):
     ) -> float | pd.Series:
         """The evidence lower bound a cell, or each cell's; higher is better.
 
-        Each cell bears one training cell's share of the loadings' KL divergence, so this is minus `elbo_train`.
+        Each cell bears one training cell's share of the loadings' KL, so this is minus `elbo_train`.
         """
         elbo = -self._loss_terms(adata, indices, batch_size).drop(columns="molecules").sum(axis=1)
         return float(elbo.mean()) if return_mean else elbo
@@ -246,11 +276,11 @@ class TopicModel(TrainableModel):
     def annotate(self, adata: AnnData | None = None, *, refine: bool = True) -> None:
         """Write the results into `adata`, by default the model's own, for scanpy and `dt.pl`.
 
-        It gets the proportions in `obsm["X_topics"]`, each cell's largest topic in `obs["topic"]`, the loadings
-        in `varm["loadings_<component>"]`, and the topics' names and colours in `uns`.
+        It gets the proportions in `obsm["X_topics"]`, each cell's largest topic in `obs["topic"]`, the
+        loadings in `varm["loadings_<component>"]`, and the topics' names and colours in `uns`.
         """
         adata = self._data(adata)
-        theta, tables = self.get_latent_representation(adata, refine=refine), self._gene_tables()
+        tables, theta = self._gene_tables(), self.get_latent_representation(adata, refine=refine)
         places = align_genes(self.genes, adata.var_names, warn=False)
         adata.obsm[_keys.PROPORTIONS] = theta
         adata.obs[_keys.DOMINANT_TOPIC] = pd.Categorical.from_codes(theta.argmax(1), self.topics)

@@ -18,14 +18,27 @@ from ._figures import convergence_png, structure_png
 
 _N_GROUPS = 4
 _N_GENE_SETS = 6
+_TECHNICAL_SHARE = 0.25
 
 
-def check_options(adata: AnnData, genes: pd.Index, groupby: str | None, gene_sets: GeneSets | None) -> None:
+def check_options(
+    adata: AnnData, genes: pd.Index, groupby: str | None, gene_sets: GeneSets | None = None
+) -> None:
     """Raise now, before any training, what a report would raise about these options."""
     if groupby is not None and (n := len(as_groups(groupby, adata, adata.obs_names).categories)) > MAX_GROUPS:
         raise ValueError(f"`obs[{groupby!r}]` has {n} groups, and {MAX_GROUPS} fit. Choose a coarser label.")
     if gene_sets is not None:
         tl.gsea(pd.Series(np.random.default_rng(0).normal(size=len(genes)), genes), gene_sets)
+
+
+def settings_of(model: Any) -> dict[str, Any]:
+    """The arguments that a model and its `setup_anndata` were given."""
+    settings = model.init_params_["non_kwargs"] | model.registry["setup_args"]
+    return {
+        name: value if np.isscalar(value) else "a table"
+        for name, value in settings.items()
+        if value is not None
+    }
 
 
 class Report:
@@ -41,16 +54,15 @@ class Report:
         }
         self._has_calls = hasattr(model, "get_gene_table")
         self.gene_tables: dict[str, pd.DataFrame] = {
-            name: model.get_gene_table(name, fdr) if self._has_calls else table.reset_index(names="gene")
-            for name, table in self._loadings.items()
+            name: model.get_gene_table(name, fdr) if self._has_calls else _noise_table(model)
+            for name in self._loadings
         }
         """For each component, the discoveries; or every gene's values, if the model makes no calls."""
         self.enrichment = None if gene_sets is None else self._enrichment(gene_sets)
         self.structure_png = structure_png(adata, groupby)
 
     def _enrichment(self, gene_sets: GeneSets) -> pd.DataFrame:
-        names = list(self._loadings)[: None if self._has_calls else 1]
-        results = {name: tl.gsea(self._loadings[name], gene_sets) for name in names}
+        results = {name: tl.gsea(table, gene_sets) for name, table in self._loadings.items()}
         return pd.concat(results, names=["component", None]).reset_index(level=0).reset_index(drop=True)
 
     def html(self, *, title: str | None = None, n_genes: int = 10) -> str:
@@ -64,17 +76,12 @@ class Report:
         )
         environment.filters["png"] = lambda picture: f"data:image/png;base64,{b64encode(picture).decode()}"
         model, history = self._model, self._model.history or {}
-        settings = model.init_params_["non_kwargs"] | model.registry["setup_args"]
         return environment.get_template("report.html.jinja").render(
             title=title or f"{type(model).__name__} topics",
             model=type(model).__name__,
             version=__version__,
             shape=(self._adata.n_obs, len(model.genes)),
-            settings={
-                name: value if np.isscalar(value) else "a table"
-                for name, value in settings.items()
-                if value is not None
-            },
+            settings=settings_of(model),
             n_epochs=len(history.get("elbo_train", ())),
             convergence=convergence_png(history) if "elbo_train" in history else None,
             structure=self.structure_png,
@@ -89,7 +96,11 @@ class Report:
     def _topics(self, n_genes: int) -> list[dict[str, Any]]:
         """What the page says of each topic, the largest first."""
         adata, theta = self._adata, as_proportions(self._adata)
-        shares, sizes = theta.mean(), adata.obs[_keys.DOMINANT_TOPIC].value_counts()
+        arguments = self._model.registry["setup_args"]
+        batch_keys = [key for key in [arguments["batch_key"]] if key is not None]
+        layers = [key for argument, key in arguments.items() if argument.endswith("layer")]
+        summary = tl.topic_summary(adata, batch_keys, layers=layers)
+        summary = summary.sort_values(["n_cells", "mean_proportion"], ascending=False)
         colors = topic_colors(theta.columns, palette=adata)
         groups = None
         if self._groupby is not None:
@@ -99,20 +110,17 @@ class Report:
             {
                 "name": topic,
                 "color": to_hex(colors[topic]),
-                "share": shares[topic],
-                "n_cells": sizes[topic],
-                "warnings": [],
+                "share": row["mean_proportion"],
+                "n_cells": row["n_cells"],
+                "warnings": _warnings(row, has_batches=bool(batch_keys)),
                 "groups": [] if groups is None else _top_groups(groups[0][topic], groups[1][topic]),
                 "genes": {name: self._genes(name, topic, n_genes) for name in self._loadings},
                 "gene_sets": self._gene_sets(topic),
             }
-            for topic in shares.sort_values(ascending=False, kind="stable").index
+            for topic, row in summary.iterrows()
         ]
 
     def _genes(self, component: str, topic: str, n_genes: int) -> dict[str, Any]:
-        if not self._has_calls:
-            top = self._loadings[component][topic].nlargest(n_genes)
-            return {"up": [{"gene": gene, "effect": value} for gene, value in top.items()], "down": []}
         table = self.gene_tables[component]
         calls = table[table["topic"] == topic]
         up, down = calls[calls["effect"] > 0], calls[calls["effect"] < 0]
@@ -128,6 +136,40 @@ class Report:
             return []
         found = table[(table["topic"] == topic) & (table["qvalue"] <= self._fdr)]
         return found.groupby("component", sort=False).head(_N_GENE_SETS).to_dict("records")
+
+
+def _noise_table(model: Any) -> pd.DataFrame:
+    """NoisyTopic's values in the long form of the other models' tables."""
+    tables = {
+        "effect": model.get_loadings(),
+        "mean": model.get_topic_means(),
+        "dispersion": model.get_dispersions(),
+    }
+    genes = np.argsort(-tables["effect"].to_numpy().T, kind="stable").ravel()
+    topics = np.arange(model.n_topics).repeat(len(model.genes))
+    labels = {"topic": pd.Index(model.topics)[topics], "gene": model.genes[genes]}
+    return pd.DataFrame(labels | {name: table.to_numpy()[genes, topics] for name, table in tables.items()})
+
+
+def _warnings(summary: pd.Series, *, has_batches: bool) -> dict[str, str]:
+    """From a row of `topic_summary`: each warning's label and its explanation."""
+    if summary["status"] == "unused":
+        return {"unused": "Hardly any cell uses this topic, so don't interpret its genes."}
+    found = {}
+    if summary["status"] == "duplicate":
+        found["duplicate"] = (
+            f"Its loadings are nearly those of {summary['nearest']} "
+            f"(correlation {summary['similarity']:.2f}), so read the two as one."
+        )
+    covariates = {"depth": "depth", "unspliced_fraction": "unspliced share"}
+    if has_batches:
+        covariates[summary.index[-1]] = "batch"
+    for column, label in covariates.items():
+        if (explained := summary.get(column, 0) ** 2) >= _TECHNICAL_SHARE:
+            found[f"follows {label}"] = (
+                f"The cells' {label} explains {explained:.0%} of its variance, so it may be technical."
+            )
+    return found
 
 
 def _top_groups(of_topic: pd.Series, of_group: pd.Series) -> list[dict[str, Any]]:

@@ -1,0 +1,118 @@
+import numpy as np
+import pandas as pd
+import pytest
+import scvi
+from scipy.special import softmax
+
+import deltatopic_scvi as dt
+from tests.ecosystem.models import N_GENES, simulated, trained, untrained
+
+QUICK = {"silent": True, "n_samples_overall": 400}
+
+
+def true_log2_fold_change(adata, layer):
+    loadings = adata.varm["rho"] + (adata.varm["delta"] if layer == "spliced" else 0)
+    logits = adata.obsm["theta"] @ loadings.T + adata.varm[f"{layer}_bias"].mean(1)
+    a, b = (np.log2(softmax(logits[adata.obs["label"] == group], 1)).mean(0) for group in "ab")
+    return pd.Series(a - b, adata.var_names)
+
+
+def test_fold_changes_are_the_layers_true_ones(model_and_layer):
+    model, layer = model_and_layer
+    result = model.differential_expression(
+        None, "label", "a", "b", mode="change", delta=0.01, layer=layer, batch_correction=True, **QUICK
+    )
+    counted = result[result["raw_mean1"] + result["raw_mean2"] > 2]
+    right, wrong = (
+        counted["lfc_mean"].corr(true_log2_fold_change(model.adata, one))
+        for one in (layer, {"spliced": "unspliced", "unspliced": "spliced"}[layer])
+    )
+    assert right > max(0.9, wrong)
+    truth = true_log2_fold_change(model.adata, layer)[counted.index]
+    assert 0.5 < np.polyfit(truth, counted["lfc_mean"], 1)[0] < 1.1  # so few genes leave the prior a say
+    calls = counted[counted["is_de_fdr_0.05"]]
+    assert len(calls) >= 3
+    assert (calls["lfc_mean"] * truth[calls.index] > 0).mean() >= 0.9
+
+
+def test_random_halves_give_no_call(model):
+    half = np.random.default_rng(0).random(model.adata.n_obs) < 0.5
+    assert not model.differential_expression(idx1=half, mode="change", **QUICK)["is_de_fdr_0.05"].any()
+
+
+@pytest.mark.parametrize("mode", ["vanilla", "change"])
+@pytest.mark.parametrize("layer", ["spliced", "unspliced"])
+def test_columns_and_raw_statistics_are_scvis(mode, layer):
+    adata = simulated()
+    scvi.model.SCVI.setup_anndata(adata, layer=layer)
+    reference = scvi.model.SCVI(adata, n_hidden=4)
+    reference.is_trained = True  # what is compared doesn't depend on the weights
+    theirs, ours = (
+        method(groupby="label", mode=mode, **QUICK, **options)
+        .reset_index()
+        .set_index(["comparison", "index"])
+        for method, options in (
+            (reference.differential_expression, {}),
+            (trained("DeltaTopic").differential_expression, {"layer": layer, "batch_size": 70}),
+        )
+    )
+    assert set(ours) == set(theirs)
+    raw = theirs.filter(regex="^raw|^non_zeros")
+    np.testing.assert_allclose(ours.loc[raw.index, raw.columns], raw, rtol=1e-4)
+
+
+def test_every_way_to_name_the_cells_agrees(model):
+    obs = model.adata.obs.copy()
+    expected = model.differential_expression(None, "label", ["a"], "b", **QUICK)
+    a, b = obs["label"] == "a", obs["label"] == "b"
+    for idx1, idx2 in (("label == 'a'", "label == 'b'"), (a, np.flatnonzero(b)), (obs.index[a], b.tolist())):
+        result = model.differential_expression(idx1=idx1, idx2=idx2, **QUICK)
+        pd.testing.assert_frame_equal(result, expected.drop(columns=["comparison", "group1", "group2"]))
+    pd.testing.assert_frame_equal(model.adata.obs, obs)
+
+
+def test_batch_correction_removes_what_only_batches_differ_in(model):
+    plain, corrected = (
+        model.differential_expression(None, "batch", "batch_0", mode="change", batch_correction=on, **QUICK)
+        for on in (False, True)
+    )
+    assert corrected["lfc_mean"].abs().mean() < 0.4 * plain["lfc_mean"].abs().mean()
+
+
+def test_data_on_disk_with_other_genes(model, tmp_path):
+    model.adata[:, :0:-1].copy().write_h5ad(tmp_path / "data.h5ad")
+    on_disk = dt.io.read_counts(tmp_path / "data.h5ad", backed=True)
+    with pytest.warns(UserWarning, match="missing"):
+        result = model.differential_expression(on_disk, "label", "a", **QUICK)
+    assert len(result) == N_GENES - 1
+    expected = model.differential_expression(None, "label", "a", **QUICK).loc[result.index]
+    np.testing.assert_allclose(result["raw_mean1"], expected["raw_mean1"])
+    assert np.corrcoef(result["proba_m1"], expected["proba_m1"])[0, 1] > 0.98
+
+
+def test_noisy_topic_with_known_conditions():
+    model = untrained("NoisyTopic", labels_key="label")
+    model.train(max_epochs=5, enable_progress_bar=False)
+    result = model.differential_expression(
+        None, "label", "a", "b", mode="change", batch_correction=True, **QUICK
+    )
+    means = model.get_topic_means().loc[result.index]
+    assert np.corrcoef(result["lfc_mean"], np.log(means["a"] / means["b"]))[0, 1] > 0.99
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "either `groupby`"),
+        ({"groupby": "nothing"}, "no column 'nothing'"),
+        ({"groupby": "label", "group1": "z"}, "`group1` must be one of"),
+        ({"groupby": "label", "group1": "a", "group2": "a"}, "only one group"),
+        ({"idx1": [0, 1], "idx2": [1, 2]}, "share cells"),
+        ({"groupby": "label", "layer": "other"}, "`layer` must be one of"),
+        ({"groupby": "label", "weights": "importance"}, "don't apply"),
+        ({"groupby": "label", "batchid1": ["batch_0"]}, "only with `batch_correction"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises((ValueError, KeyError, NotImplementedError), match=message):
+        trained("BALSAM").differential_expression(**options)

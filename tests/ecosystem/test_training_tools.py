@@ -1,0 +1,44 @@
+import numpy as np
+import pandas as pd
+import pytest
+from lightning.pytorch.callbacks import LearningRateMonitor
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from scvi.train import SaveCheckpoint
+
+from tests.ecosystem.models import untrained
+
+
+def test_save_checkpoint_keeps_and_restores_the_best_model(name, tmp_path):
+    model = untrained(name)
+    # The highest loss comes early, so restoring it cannot pass for keeping the last weights.
+    saver = SaveCheckpoint(tmp_path, monitor="elbo_validation", mode="max", load_best_on_end=True)
+    model.train(max_epochs=5, callbacks=[saver], enable_checkpointing=True, enable_progress_bar=False)
+    assert saver.best_model_score == pytest.approx(model.history["elbo_validation"].max().item())
+    best = type(model).load(saver.best_model_path, model.adata.copy())
+    for each in (best, model):
+        each.annotate()
+    np.testing.assert_allclose(best.adata.obsm["X_topics"], model.adata.obsm["X_topics"], atol=1e-5)
+
+
+def test_scvis_early_stopping(name):
+    model = untrained(name)
+    model.train(
+        max_epochs=50,
+        early_stopping=True,
+        early_stopping_patience=2,
+        early_stopping_min_delta=1e6,
+        enable_progress_bar=False,
+    )
+    assert len(model.history["elbo_validation"]) == 3
+
+
+def test_loggers_get_what_history_has(name, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    model, loggers = untrained(name), [CSVLogger(tmp_path, "csv"), TensorBoardLogger(tmp_path, "board")]
+    model.train(max_epochs=3, logger=loggers, callbacks=[LearningRateMonitor()], enable_progress_bar=False)
+    expected = model.history["elbo_train"]["elbo_train"]
+    table = pd.read_csv(f"{loggers[0].log_dir}/metrics.csv")
+    np.testing.assert_allclose(table["elbo_train"].dropna(), expected, rtol=1e-5)
+    assert table.filter(like="lr-").max().max() > 0
+    board = events.EventAccumulator(loggers[1].log_dir).Reload()
+    np.testing.assert_allclose([event.value for event in board.Scalars("elbo_train")], expected, rtol=1e-5)
