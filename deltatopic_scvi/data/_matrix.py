@@ -34,7 +34,8 @@ class CountMatrix:
         present = layer_names(adata)
         if layer is not None and layer not in present:
             raise ValueError(
-                f"{self.name} is missing from `adata.layers`, which has {present}. Name one of those, or load the counts with `dt.io.read_counts`."
+                f"{self.name} is missing from `adata.layers`, which has {present}. Name one of "
+                "those, or load the counts with `dt.io.read_counts`."
             )
         matrix = adata.X if layer is None else adata.layers[layer]
         if matrix is None:
@@ -43,7 +44,8 @@ class CountMatrix:
             )
         if isinstance(matrix, CSCDataset):
             raise ValueError(
-                f"{self.name} is stored by gene (CSC) on disk, and cells can't be streamed from that. Load it with `adata.to_memory()`, or write it as CSR."
+                f"{self.name} is stored by gene (CSC) on disk, and cells can't be streamed from that. Load it "
+                "with `adata.to_memory()`, or write it as CSR."
             )
         if isinstance(matrix, pd.DataFrame):
             matrix = matrix.to_numpy()
@@ -118,8 +120,8 @@ def _arrays(matrix: Any) -> tuple[NDArray[np.int64], NDArray[np.int32], NDArray[
     n_values = matrix.indptr[-1]
     return (
         matrix.indptr.astype(np.int64),
-        np.require(matrix.indices[:n_values], np.int32, "CW"),
-        np.require(matrix.data[:n_values], np.float32, "CW"),
+        np.require(matrix.indices[:n_values], np.int32, ["C", "W"]),
+        np.require(matrix.data[:n_values], np.float32, ["C", "W"]),
     )
 
 

@@ -9,14 +9,16 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from ._jit import inline
 
 WIDTH = 32 if binding.get_host_cpu_features().get("avx512f") else 16
 """Lanes in a vector: at least two registers, so that four vectors hide the latency of a multiply-add."""
+
+intrinsic: Callable[..., Any] = extending.intrinsic
 
 Vector = Any
 Pointer = Any

@@ -122,8 +122,9 @@ class SparseTopicModel(TopicModel):
 
         Returns
         -------
-        `topic`, `gene`, the loading's posterior mean `effect` and its `sd` (natural-log fold change), its inclusion
-        probability `pip`, and `qvalue`, the lowest `fdr` at which it is listed. Each topic's largest effects come first.
+        `topic`, `gene`, the loading's posterior mean `effect` and its `sd` (natural-log fold change), its
+        inclusion probability `pip`, and `qvalue`, the lowest `fdr` at which it is listed. Within a topic, the
+        largest effects come first.
         """
         require_positive("fdr", fdr, at_most=1)
         columns = {name: values.numpy() for name, values in self._calls()[self._component(component)].items()}

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment, minimize_scalar
-from torch import nn
 
 from .._keys import SPLICED, UNSPLICED
 from ..data import Tensors
 from ..kernels import SparseCounts, dirichlet_multinomial, log_rates
 from ..nn import SpikeSlab
+from ..nn._named import Named
 from ._topic import ClusterCounts, TopicModule
 
 _EFFICIENCY = 0.7
@@ -38,7 +38,7 @@ class SparseTopicModule(TopicModule):
     ) -> None:
         n_genes, n_topics = next(iter(inclusion_priors.values())).shape
         super().__init__(tuple(self.design), n_genes, n_topics, **kwargs)
-        self.loadings = nn.ModuleDict(
+        self.loadings = Named[SpikeSlab](
             {name: SpikeSlab(inclusion_priors[name], slab_variance) for name in self.components()}
         )
 
@@ -88,11 +88,10 @@ class SparseTopicModule(TopicModule):
         contrast = prior - prior.mean(0)
         if contrast.abs().max() < 1e-4:
             return labels
-        change = sum(((cluster.observed + 1) / (cluster.expected + 1)).log() for cluster in clusters.values())
+        change = torch.stack([_log_fold_changes(cluster) for cluster in clusters.values()]).sum(0)
         affinity = change.T @ (contrast / contrast.norm(dim=0).clamp_min(0.1))
-        return torch.from_numpy(linear_sum_assignment(affinity.cpu().numpy(), maximize=True)[1]).to(labels)[
-            labels
-        ]
+        topic_of_cluster = linear_sum_assignment(affinity.cpu().numpy(), maximize=True)[1]
+        return torch.from_numpy(topic_of_cluster).to(labels)[labels]
 
     def start_decoder(
         self, clusters: dict[str, ClusterCounts], tensors: Tensors, theta: torch.Tensor
@@ -100,7 +99,7 @@ class SparseTopicModule(TopicModule):
         """Loadings from the clusters' shrunken log fold changes, and biases from the typical cluster."""
         changes, precisions, biases = {}, {}, {}
         for layer, cluster in clusters.items():
-            change = ((cluster.observed + 1) / (cluster.expected + 1)).log()
+            change = _log_fold_changes(cluster)
             # Sparse loadings are relative to the typical topic, not to the average cell.
             typical = change.median(1, keepdim=True).values * cluster.expected.sum(1, keepdim=True).div(
                 self.n_topics
@@ -127,6 +126,10 @@ class SparseTopicModule(TopicModule):
                 tensors["counts"][layer], theta, weights[layer], bias, tensors["batch"]
             )
         self.set_biases(biases)
+
+
+def _log_fold_changes(cluster: ClusterCounts) -> torch.Tensor:
+    return ((cluster.observed + 1) / (cluster.expected + 1)).log()
 
 
 def _best_log_concentration(

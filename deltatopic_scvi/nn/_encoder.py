@@ -7,6 +7,7 @@ from torch import nn
 
 from ..data import Tensors
 from ..kernels import SparseCounts, log_normalise, project
+from ._named import Named
 
 _MAX_LOG_SD = 2.0
 
@@ -46,7 +47,7 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         self.width = 64 * -(-n_topics // 64)
-        self.branches = nn.ModuleDict({layer: Branch(n_genes, self.width) for layer in layers})
+        self.branches = Named[Branch]({layer: Branch(n_genes, self.width) for layer in layers})
         n_features = self.width * len(self.branches)
         self.batch_shifts = nn.Parameter(torch.zeros(n_batches, n_features))
         self.linear = nn.Linear(n_features, 2 * n_topics)

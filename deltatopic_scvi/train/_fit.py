@@ -1,6 +1,7 @@
 """One call of `train`: scvi's arguments, turned into a run that loses nothing when it is cut short."""
 
 import logging
+import os
 import signal
 import threading
 import warnings
@@ -9,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -56,7 +56,7 @@ class TopicRunner(TrainRunner):
         splitter: TopicSplitter,
         *,
         max_epochs: int,
-        checkpoint_dir: str | Path | None,
+        checkpoint_dir: str | os.PathLike | None,
         **trainer_kwargs: Any,
     ) -> None:
         callbacks = list(trainer_kwargs.pop("callbacks", None) or [])
@@ -102,7 +102,7 @@ class TopicRunner(TrainRunner):
         """Train, and say whether the run came to its end."""
         plan, model = self.training_plan, self.model
         plan.n_obs_training, plan.n_obs_validation = self.data_splitter.n_train, self.data_splitter.n_val
-        self._earlier_history = model.history_ or {}
+        plan.continue_history(model.history_ or {})
         # Set now, so that a model saved by a callback has them.
         model.train_indices, model.validation_indices = (
             self.data_splitter.train_idx,
@@ -119,7 +119,6 @@ class TopicRunner(TrainRunner):
                 "Training was interrupted. The model is usable, and `train()` continues from here.",
                 stacklevel=3,
             )
-            return False
         except torch.cuda.OutOfMemoryError as error:
             raise MemoryError(
                 "The GPU ran out of memory. Pass a smaller `batch_size`, free the card of other work, or train with "
@@ -135,21 +134,10 @@ class TopicRunner(TrainRunner):
             self.data_splitter.release()
             self.trainer.strategy.optimizers = []
             model.module.zero_grad()
-            model.module.eval()
-            model.history_ = _joined(self._earlier_history, plan.history)
+            model.module.float().eval()
+            model.history_ = plan.history_frames()
             model.is_trained_, model.trainer = not plan.needs_start, self.trainer
         model.to_device(self.trainer.strategy.root_device)
-
-
-def _joined(earlier: dict[str, pd.DataFrame], new: dict[str, dict[int, float]]) -> dict[str, pd.DataFrame]:
-    """Scvi's form of history, one frame a metric, with the new epochs numbered after the earlier ones."""
-    history, first = dict(earlier), len(earlier.get("elbo_train", ()))
-    for name, values in new.items():
-        frame = pd.DataFrame(
-            {name: list(values.values())}, index=pd.Index([first + epoch for epoch in values], name="epoch")
-        )
-        history[name] = pd.concat([earlier[name], frame]) if name in earlier else frame
-    return history
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from scvi.module.base import LossOutput
 from scvi.train import TrainingPlan
@@ -58,6 +59,17 @@ class TopicTrainingPlan(TrainingPlan):
         self.history: dict[str, dict[int, float]] = {}
         self._sums: dict[str, dict[str, Any]] = {}
         self._last_good: dict[str, torch.Tensor] = {}
+
+    def continue_history(self, frames: dict[str, pd.DataFrame]) -> None:
+        """Number this run's epochs after those of earlier runs."""
+        self.history = {name: frame[name].to_dict() for name, frame in frames.items()}
+
+    def history_frames(self) -> dict[str, pd.DataFrame]:
+        """The history as scvi-tools gives it, one frame a metric."""
+        return {
+            name: pd.Series(values, name=name, dtype=float).rename_axis("epoch").to_frame()
+            for name, values in self.history.items()
+        }
 
     def get_extra_state(self) -> dict[str, Any]:
         """What checkpoints, and processes spawned for training, pass on beside the weights."""
@@ -203,10 +215,11 @@ class TopicTrainingPlan(TrainingPlan):
             del means[f"reconstruction_loss_{self.module.layers[0]}"]
         if self.trainer.sanity_checking:
             return means["elbo"]
+        epoch = len(self.history.get("elbo_train", ())) - (stage == "validation")
         for name, value in (
             {f"{name}_{stage}": mean for name, mean in means.items()} | {f"{stage}_loss": loss}
         ).items():
-            self.history.setdefault(name, {})[self.current_epoch] = value
+            self.history.setdefault(name, {})[epoch] = value
             self.log(
                 name, value, on_step=False, on_epoch=True, batch_size=1, prog_bar=name == f"elbo_{stage}"
             )
@@ -216,17 +229,14 @@ class TopicTrainingPlan(TrainingPlan):
         self._last_good = {name: p.detach().clone() for name, p in self.module.named_parameters()}
 
     def _stop_at_last_good_weights(self) -> None:
-        terms = [
-            name
-            for name, values in self.history.items()
-            if not math.isfinite(values.get(self.current_epoch, 0))
-        ]
+        epoch = len(self.history["elbo_train"]) - 1
+        terms = [name for name, values in self.history.items() if not math.isfinite(values.get(epoch, 0))]
         weights = [name for name, p in self.module.named_parameters() if not p.isfinite().all()]
         self.module.load_state_dict(self._last_good, strict=False)
         for values in self.history.values():
-            values.pop(self.current_epoch, None)
+            values.pop(epoch, None)
         raise FloatingPointError(
-            f"Training diverged in epoch {self.current_epoch + 1}: NaN or infinity in {', '.join(terms or weights)}. "
+            f"Training diverged in epoch {epoch + 1}: NaN or infinity in {', '.join(terms or weights)}. "
             "The model keeps the weights from before that epoch. The usual causes are too high a learning rate "
             f"(it is {self.lr:g}; lower it with `plan_kwargs={{'lr': ...}}`) and half precision."
         )

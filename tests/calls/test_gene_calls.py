@@ -1,0 +1,96 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import deltatopic_scvi as dt
+from deltatopic_scvi.calls import q_values
+from tests import small
+
+
+def simulate(**options):
+    return small.simulate(
+        **{"n_cells": 2000, "n_genes": 600, "n_topics": 6, "rho_density": 0.1, "depth": (1500, 700)} | options
+    )
+
+
+def true_effects(model, component):
+    """The truth, in the order of the fitted topics."""
+    adata = model.adata
+    truth = adata.varm["rho"] + adata.varm["delta"] if component == "beta" else adata.varm[component]
+    order = (model.get_latent_representation(refine=False).T @ adata.obsm["theta"]).argmax(1)
+    return pd.DataFrame(truth[:, order], adata.var_names, model.topics)
+
+
+@pytest.mark.parametrize(
+    ("model_class", "options"),
+    [
+        (dt.DeltaTopic, {"layer_offset_sd": 1}),
+        (dt.DeltaTopic, {"dispersion": 0.5, "topic_sizes": [1, 1, 2, 3, 5, 8]}),
+        (dt.BALSAM, {}),
+    ],
+)
+def test_discoveries_keep_their_error_rate(model_class, options):
+    model = small.train(small.build(simulate(**options), model_class, n_topics=6), max_epochs=20)
+    for component in model.module.components():
+        truth, table = true_effects(model, component), model.get_gene_table(component, fdr=0.05)
+        found = truth.stack().loc[list(zip(table["gene"], table["topic"], strict=True))].to_numpy()
+        assert (found == 0).mean() < 0.1
+        assert (found != 0).sum() > 0.4 * np.count_nonzero(truth)
+        assert np.corrcoef(found, table["effect"])[0, 1] > 0.95
+        assert table["effect"].min() < 0 < table["effect"].max()
+        pip = model.get_inclusion_probabilities(component).to_numpy()
+        assert (truth.to_numpy()[pip > 0.95] == 0).mean() < 0.05
+
+
+def test_no_delta_is_found_where_there_is_none():
+    model = small.train(small.build(simulate(delta_density=0), n_topics=6), max_epochs=20)
+    assert len(model.get_gene_table("delta")) <= 2
+
+
+def test_the_table_has_the_getters_numbers(trained):
+    table = trained.get_gene_table("rho", fdr=0.1)
+    assert table.columns.tolist() == ["topic", "gene", "effect", "sd", "pip", "qvalue"]
+    places = list(zip(table["gene"], table["topic"], strict=True))
+    np.testing.assert_array_equal(trained.get_loadings("rho").stack().loc[places], table["effect"])
+    np.testing.assert_array_equal(
+        trained.get_inclusion_probabilities("rho").stack().loc[places], table["pip"]
+    )
+    assert (1 - table["pip"]).mean() == pytest.approx(table["qvalue"].max(), rel=1e-4)
+    assert len(trained.get_gene_table("rho", fdr=1)) == 150 * 3
+
+
+@given(st.lists(st.sampled_from([0, 0.25, 0.5, 0.9, 0.99, 1]), min_size=1, max_size=30))
+def test_a_q_value_is_the_mean_error_of_everything_as_probable(pips):
+    pips = np.array(pips, dtype=np.float32)
+    np.testing.assert_allclose(q_values(pips), [(1 - pips[pips >= pip]).mean() for pip in pips], atol=1e-6)
+
+
+def test_known_genes_seed_named_topics(tmp_path):
+    adata = simulate(n_cells=900)
+    markers = {
+        name: adata.var_names[np.argsort(-adata.varm["rho"][:, topic])[:10]]
+        for name, topic in [("B", 4), ("T", 1)]
+    }
+    prior = pd.DataFrame({name: pd.Series(0.8, genes) for name, genes in markers.items()})
+    small.train(small.build(adata, n_topics=6, inclusion_prior=prior)).save(tmp_path)
+    model = dt.DeltaTopic.load(tmp_path, adata)
+    model.annotate()
+    assert model.topics[:3] == ["B", "T", "topic_2"]
+    assert adata.obs.groupby("topic", observed=True)["label"].agg(lambda labels: labels.mode()[0])[
+        ["B", "T"]
+    ].tolist() == [4, 1]
+
+
+@pytest.mark.parametrize(
+    ("prior", "message"),
+    [
+        (pd.DataFrame({"a": [0.5]}, ["ENSG1"]), r"ENSG1.*gene_0"),
+        (pd.DataFrame({"a": [0.0]}, ["gene_0"]), "above 0"),
+        (pd.DataFrame(0.5, ["gene_0"], list("abcd")), "at most `n_topics`"),
+    ],
+)
+def test_a_wrong_prior_table_is_refused(counts, prior, message):
+    with pytest.raises(ValueError, match=message):
+        small.build(counts, inclusion_prior=prior)

@@ -1,0 +1,75 @@
+from types import SimpleNamespace
+
+import anndata
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import normalized_mutual_info_score
+
+import deltatopic_scvi as dt
+from deltatopic_scvi.data._matrix import CountMatrix
+from deltatopic_scvi.train import _minibatches
+from tests import small
+
+
+def write(adata, path):
+    (adata.write_zarr if path.suffix == ".zarr" else adata.write_h5ad)(path)
+    return dt.io.read_counts(path, backed=True)
+
+
+@pytest.mark.parametrize("name", ["counts.h5ad", "counts.zarr"])
+@pytest.mark.parametrize("dense", [False, True])
+def test_getters_from_disk_equal_those_from_memory(trained, counts, tmp_path, name, dense):
+    if dense:
+        counts.layers["spliced"] = counts.layers["spliced"].toarray()
+    backed, indices = write(counts, tmp_path / name), [250, 5, 1, 3, 5]
+    for getter in (trained.get_latent_representation, trained.get_normalized_expression):
+        np.testing.assert_array_equal(getter(backed, indices), getter(None, indices))
+
+
+def test_anndatas_own_backed_mode_trains_and_keeps_the_order(counts, tmp_path):
+    counts.write_h5ad(tmp_path / "counts.h5ad")
+    model = small.fit(anndata.read_h5ad(tmp_path / "counts.h5ad", backed="r"), dt.BALSAM)
+    np.testing.assert_array_equal(
+        model.get_latent_representation(indices=[5, 1, 3]), model.get_latent_representation(counts, [5, 1, 3])
+    )
+
+
+def test_a_sorted_file_fits_as_well_in_bounded_reads(tmp_path, monkeypatch):
+    adata = small.simulate(4000, n_topics=5)
+    in_memory = small.train(small.build(adata, n_topics=5), max_epochs=8, batch_size=128)
+    backed = write(adata[np.argsort(adata.obs["label"], kind="stable")].copy(), tmp_path / "sorted.h5ad")
+    model = small.build(backed, n_topics=5)
+    monkeypatch.setattr(_minibatches, "_BUFFER_CELLS", 600)
+    monkeypatch.setattr(_minibatches, "_RUN_CELLS", 16)
+    read, sizes = CountMatrix.read, []
+    monkeypatch.setattr(CountMatrix, "read", lambda self, rows=None: sizes.append(rows) or read(self, rows))
+    small.train(model, max_epochs=8, batch_size=128)
+    assert all(rows is not None for rows in sizes)
+    assert np.median([len(rows) for rows in sizes]) <= 600
+    assert model.get_elbo(adata) == pytest.approx(in_memory.get_elbo(), rel=2e-3)
+    assert (
+        normalized_mutual_info_score(backed.obs["label"], model.get_latent_representation().argmax(1)) > 0.95
+    )
+
+
+@given(st.integers(3, 300), st.integers(1, 40), st.integers(1, 3), st.booleans())
+def test_processes_share_each_cell_once_in_equally_many_steps(
+    trained, n_rows, batch_size, n_processes, resident
+):
+    cells, seen = trained._cells(None), []
+    cells.labels = np.arange(len(cells))
+    rows = np.random.default_rng(0).permutation(len(cells))[:n_rows]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_minibatches, "_BUFFER_CELLS", 50)
+        for rank in range(n_processes):
+            trainer = SimpleNamespace(world_size=n_processes, global_rank=rank, current_epoch=2)
+            loader = _minibatches.Minibatches(
+                cells, cells.read() if resident else None, rows, batch_size, 0, trainer
+            )
+            minibatches = [tensors["labels"].tolist() for tensors in loader]
+            assert len(minibatches) == len(loader)
+            assert all(1 <= len(minibatch) <= batch_size + 1 for minibatch in minibatches)
+            seen += [cell for minibatch in minibatches for cell in minibatch]
+    assert sorted(seen) == sorted(rows)
