@@ -8,8 +8,8 @@ VELOCITY = "velocity"
 SMOOTH_LAYERS = {SPLICED: "Ms", UNSPLICED: "Mu"}
 """`layers`: expression without its noise, against which scVelo and CellRank hold a velocity."""
 
-VECTOR_FIELD = "svd"
-"""The basis of the paper's projection."""
+FIELD_POSITIONS, FIELD_ARROWS = "X_vector_field", "vector_field_arrows"
+"""`obsm`: cells x 2, in the paper's projection."""
 
 
 def velocity_genes_key(key: str) -> str:

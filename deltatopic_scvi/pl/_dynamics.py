@@ -1,0 +1,194 @@
+"""Plots of the direction of change: arrows, and spliced against unspliced RNA."""
+
+from collections.abc import Sequence
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib.axes import Axes
+from scipy import sparse
+
+from .._keys import SPLICED, UNSPLICED, loadings_key
+from ..tl._dynamics_keys import FIELD_ARROWS, FIELD_POSITIONS
+from ..tl._inputs import Labels, as_groups, as_proportions, pick_topics, some
+from ..tl._pooling import pooled_counts
+from ..tl._vector_field import require_delta
+from ._axes import OTHER_COLOR, longest_inches, new_axes, plain, side_legend
+from ._palette import Palette, colors_for
+from ._structure import MAX_GROUPS
+
+_MAX_POINTS = 20_000
+_MAX_PANELS = 36
+_MIN_COUNTS = 20
+_CELLS_A_POOL, _MAX_POOLS = 20, 400
+
+
+def vector_field(
+    adata: AnnData,
+    *,
+    groupby: Labels | None = None,
+    topics: Sequence[str] | None = None,
+    n_arrows: int = 300,
+    scale: float = 1.0,
+    palette: Palette = None,
+    legend: bool = True,
+    seed: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the cells and arrows of :func:`deltatopic_scvi.tl.vector_field`, coloured by largest topic.
+
+    Parameters
+    ----------
+    groupby
+        Colour by this instead: a column of `obs`, or one label a cell.
+    topics
+        The topics, or with `groupby` the groups, to colour. The rest are grey.
+    n_arrows
+        About how many arrows to draw. They are sampled in each colour, so a rare one has some.
+    scale
+        Multiplies the arrows' lengths. At 1, each ends at the cell's unspliced RNA.
+    palette
+        Colours by topic or group; see :func:`topic_colors`.
+    legend
+        Whether to name the colours beside the plot.
+    seed
+        Seeds the sample of cells.
+    ax
+        The axes to draw on.
+    """
+    require_delta(adata)
+    if FIELD_ARROWS not in adata.obsm:
+        raise KeyError(f"`obsm[{FIELD_ARROWS!r}]` is missing. Call `dt.tl.vector_field(adata)` first.")
+    if n_arrows < 1 or not scale > 0:
+        raise ValueError(f"`n_arrows` and `scale` must be positive, not {n_arrows} and {scale}.")
+    if groupby is None:
+        theta = as_proportions(adata)
+        groups = pd.Categorical.from_codes(theta.to_numpy().argmax(1), theta.columns)
+    else:
+        groups = as_groups(groupby, adata, adata.obs_names)
+        if len(groups.categories) > MAX_GROUPS:
+            raise ValueError(f"`groupby` has over {MAX_GROUPS} groups. Pass a coarser label.")
+    present = groups.remove_unused_categories().categories
+    shown = list(present) if topics is None else pick_topics(groups.categories, topics)
+    source = adata if groupby is None else None
+    colors = dict(zip(shown, colors_for(shown, groups.categories, palette, source), strict=True))
+    cell_colors = np.array([colors.get(group, OTHER_COLOR) for group in groups.categories])[groups.codes]
+
+    shuffled = np.random.default_rng(seed).permutation(adata.n_obs)
+    codes = pd.Series(groups.codes[shuffled])
+    quotas = np.ceil(np.bincount(codes) * n_arrows / adata.n_obs)
+    drawn = shuffled[codes.groupby(codes).cumcount().to_numpy() < quotas[codes]]
+    drawn = drawn[np.argsort(cell_colors[drawn] != OTHER_COLOR, kind="stable")]  # grey underneath
+    points, positions = shuffled[:_MAX_POINTS], np.asarray(adata.obsm[FIELD_POSITIONS])
+    starts, arrows = positions[drawn], scale * np.asarray(adata.obsm[FIELD_ARROWS])[drawn]
+
+    ax = new_axes(ax, 6 + legend * -(-len(colors) // 16) * (0.4 + longest_inches(colors)), 5.5)
+    x, y = positions[points].T
+    ax.scatter(x, y, s=5, c=cell_colors[points], alpha=0.25, lw=0, rasterized=True)
+    ax.quiver(
+        *starts.T, *arrows.T, color=cell_colors[drawn], angles="xy", scale_units="xy", scale=1, width=0.003,
+        headwidth=4.5, edgecolor="#00000080", lw=0.25,
+    )  # fmt: skip
+    ax.update_datalim(starts + arrows)
+    ax.autoscale_view()
+    ax.set(xlabel="Singular vector 1 of ρ", ylabel="Singular vector 2 of ρ")
+    ax.spines[["top", "right"]].set_visible(False)
+    if legend:
+        side_legend(ax, colors)
+    return ax
+
+
+def spliced_unspliced(
+    adata: AnnData,
+    topic: str,
+    *,
+    genes: str | Sequence[str] | None = None,
+    n_genes: int = 4,
+    spliced_layer: str | None = SPLICED,
+    unspliced_layer: str = UNSPLICED,
+    palette: Palette = None,
+    ax: Axes | Sequence[Axes] | np.ndarray | None = None,
+) -> np.ndarray:
+    """Draw unspliced against spliced RNA for a topic's top δ genes, one panel a gene.
+
+    A point pools the observed counts of similar cells, and has the topic's colour where that is their
+    largest. The dashed line is the steady state: above it, spliced RNA is about to rise.
+
+    Parameters
+    ----------
+    adata
+        Annotated by a DeltaTopic model.
+    topic
+        The topic's name.
+    genes
+        The genes to draw. By default the `n_genes` with the largest δ of either sign, first among those
+        of which the topic's cells have 20 counts in each layer.
+    spliced_layer, unspliced_layer
+        The layers with counts. `spliced_layer=None` takes `adata.X`.
+    palette
+        Colours by topic; see :func:`topic_colors`.
+    ax
+        The axes to draw on, one a gene. On a single one, the top gene is drawn.
+
+    Returns
+    -------
+    The axes, one a gene.
+    """
+    require_delta(adata)
+    theta = as_proportions(adata)
+    (topic,) = pick_topics(theta.columns, [topic])
+    delta = adata.varm[loadings_key("delta")][topic]
+    members, leading = _pools(theta.to_numpy(), theta.columns.get_loc(topic))
+    pooled = [pooled_counts(adata, layer, members) for layer in (spliced_layer, unspliced_layer)]
+    seen = np.minimum(*(counts[:, leading].sum(1) for counts in pooled)) >= _MIN_COUNTS
+    places = _gene_places(delta, seen, genes, 1 if isinstance(ax, Axes) else n_genes)
+    if ax is not None and np.size(ax) != len(places):  # type: ignore[arg-type]
+        raise ValueError(f"`ax` must hold one axes a gene, which is {len(places)}.")
+    spliced, unspliced = (1e4 * counts[places] / counts.sum(0).clip(1e-12) for counts in pooled)
+    (color,) = colors_for([topic], theta.columns, palette, adata)
+    axes = _panels(len(places)) if ax is None else np.array(ax, dtype=object).ravel()
+    for panel, place, x, y in zip(axes, places, spliced, unspliced, strict=True):
+        panel.scatter(x[~leading], y[~leading], s=12, color=OTHER_COLOR, lw=0, label="other topics")
+        panel.scatter(x[leading], y[leading], s=18, color=color, lw=0, label=plain(topic))
+        panel.plot([0, x.max()], [0, x.max() * (x @ y) / max(x @ x, 1e-12)], "k--", lw=0.8)
+        panel.set(xlabel="Spliced per 10,000", ylabel="Unspliced per 10,000")
+        panel.set_title(f"{plain(delta.index[place], 24)} (δ = {delta.iloc[place]:+.2f})", fontsize=10)
+        panel.locator_params(nbins=4)
+        panel.grid(visible=False)
+        panel.spines[["top", "right"]].set_visible(False)
+    axes[0].legend(fontsize=8, handletextpad=0, borderpad=0.3)
+    return axes
+
+
+def _gene_places(
+    delta: pd.Series, seen: np.ndarray, genes: str | Sequence[str] | None, n_genes: int
+) -> np.ndarray:
+    if genes is None:
+        places = np.lexsort((-delta.abs().to_numpy(), ~seen))[: max(n_genes, 0)]
+    else:
+        wanted = pd.Index([genes] if isinstance(genes, str) else genes)
+        places, unknown = delta.index.get_indexer_non_unique(wanted)
+        if len(unknown):
+            raise KeyError(f"No gene is named {some(wanted[unknown])}. See `adata.var_names`.")
+    if not 1 <= len(places) <= _MAX_PANELS:
+        raise ValueError(f"Ask for 1 to {_MAX_PANELS} genes, not {len(places)}.")
+    return places
+
+
+def _pools(theta: np.ndarray, topic: int) -> tuple[sparse.csr_matrix, np.ndarray]:
+    """Cells x pools, cut from each topic's cells by their share of `topic`; and which pools it leads."""
+    largest = theta.argmax(1)
+    ranks = pd.Series(theta[:, topic]).groupby(largest).rank(method="first").to_numpy(int) - 1
+    sizes = np.bincount(largest)
+    n_pools = np.maximum(sizes // max(_CELLS_A_POOL, len(theta) // _MAX_POOLS), sizes > 0)
+    pool = (np.cumsum(n_pools) - n_pools)[largest] + ranks * n_pools[largest] // sizes[largest]
+    members = sparse.csr_matrix((np.ones(len(pool)), (np.arange(len(pool)), pool)))
+    return members, np.repeat(np.arange(len(sizes)), n_pools) == topic
+
+
+def _panels(n_panels: int) -> np.ndarray:
+    columns = min(n_panels, 4)
+    rows = -(-n_panels // columns)
+    figure = plt.figure(figsize=(2.8 * columns, 2.8 * rows), layout="constrained")
+    return np.array([figure.add_subplot(rows, columns, panel + 1) for panel in range(n_panels)])
