@@ -42,6 +42,7 @@ def run(options: Namespace) -> None:
         overwrite=options.overwrite,
         groupby=groupby,
         gene_sets=options.gene_sets,
+        gene_symbols=options.gene_symbols,
         fdr=options.fdr,
         keep_counts=not options.backed,
         **_given(options, "seed", "max_epochs", "batch_size", "accelerator", "checkpoint_dir"),

@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 
@@ -27,8 +28,9 @@ _AS_OPTIONS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     options = _parser().parse_args(argv)
+    warn_once = cache(partial(_complain, "warning"))
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+        warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
         try:
             # This import takes seconds, which `--help` and a mistyped option need not wait for.
             import_module(f"._{options.command}", __package__).run(options)
@@ -100,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     add = fit.add_argument_group("results").add_argument
     add("--groupby", metavar="COLUMN", help="cell types for the plot and report (default: the samples)")
     add("--gene-sets", type=_path, metavar="GMT", help="test these gene sets in every topic")
+    add("--gene-symbols", metavar="COLUMN", help="the var column of symbols, if genes are named by id")
     add("--fdr", type=_rate, default=0.05, help="false discovery rate of the tables (default: 0.05)")
     return parser
 

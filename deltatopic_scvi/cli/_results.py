@@ -19,6 +19,7 @@ def train_and_write(
     overwrite: bool,
     groupby: str | None,
     gene_sets: Path | None = None,
+    gene_symbols: str | None = None,
     fdr: float = 0.05,
     keep_counts: bool = True,
     **training: Any,
@@ -27,7 +28,7 @@ def train_and_write(
     if training.get("accelerator") == "gpu" and not torch.cuda.is_available():
         raise ValueError("There is no CUDA GPU here. Pass --accelerator cpu.")
     adata = model.adata
-    report.check_options(adata, model.genes, groupby, gene_sets)
+    report.check_options(adata, groupby, gene_symbols, gene_sets)
     with _folder.staged(out, overwrite=overwrite) as stage:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Training was interrupted")
@@ -37,7 +38,9 @@ def train_and_write(
             raise KeyboardInterrupt
         model.annotate()
         (adata if keep_counts else _without_counts(adata)).write_h5ad(stage / _folder.ANNOTATED)
-        page = report.Report(model, adata, groupby=groupby, gene_sets=gene_sets, fdr=fdr)
+        page = report.Report(
+            model, adata, groupby=groupby, gene_sets=gene_sets, gene_symbols=gene_symbols, fdr=fdr
+        )
         for name, table in page.gene_tables.items():
             report.write_csv(table, stage / _folder.gene_table_name(name))
         sheets = dict(page.gene_tables)

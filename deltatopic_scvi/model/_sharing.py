@@ -113,6 +113,7 @@ def write_report(
     *,
     groupby: str | None = None,
     gene_sets: GeneSets | None = None,
+    gene_symbols: str | None = None,
     fdr: float = 0.05,
     n_genes: int = 10,
     title: str | None = None,
@@ -130,6 +131,8 @@ def write_report(
         A column of `obs` with cell types or samples.
     gene_sets
         Sets to test in each topic, in any form that `dt.tl.gsea` takes.
+    gene_symbols
+        A column of `var` with the names to show and to match gene sets by, if genes are named by id.
     fdr
         The false discovery rate of the genes and gene sets that are listed.
     n_genes
@@ -146,12 +149,12 @@ def write_report(
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
     _require_new(path, overwrite)
-    check_options(adata, self.genes, groupby)
+    check_options(adata, groupby, gene_symbols)
     layers = {name: adata.layers[name] for name in layer_names(adata) if name in self._layer_keys().values()}
     counts = adata.X if None in self._layer_keys().values() else None
     annotated = AnnData(counts, obs=adata.obs.copy(), var=adata.var.copy(), layers=layers)
     self.annotate(annotated)
-    page = Report(self, annotated, groupby=groupby, gene_sets=gene_sets, fdr=fdr)
+    page = Report(self, annotated, groupby=groupby, gene_sets=gene_sets, gene_symbols=gene_symbols, fdr=fdr)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
         partial.write_text(page.html(title=title, n_genes=n_genes), encoding="utf-8")

@@ -19,7 +19,7 @@ def structure_png(adata: AnnData, groupby: str | None) -> bytes:
 
 def convergence_png(history: Mapping[str, pd.DataFrame]) -> bytes:
     """The loss over all epochs and over the later half, where the first drop doesn't hide a drift."""
-    figure = Figure(figsize=(9, 2.6), layout="constrained")
+    figure = Figure(figsize=(11, 2.8), layout="constrained")
     half = len(history["elbo_train"]) // 2
     for ax, first, title in zip(figure.subplots(1, 2), (0, half), ("All epochs", "Later half"), strict=True):
         for key, label in (("elbo_train", "training cells"), ("elbo_validation", "held-out cells")):

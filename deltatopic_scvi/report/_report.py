@@ -18,17 +18,30 @@ from ._figures import convergence_png, structure_png
 
 _N_GROUPS = 4
 _N_GENE_SETS = 6
-_TECHNICAL_SHARE = 0.25
+_TECHNICAL_SHARE = 0.5
 
 
 def check_options(
-    adata: AnnData, genes: pd.Index, groupby: str | None, gene_sets: GeneSets | None = None
+    adata: AnnData, groupby: str | None, gene_symbols: str | None, gene_sets: GeneSets | None = None
 ) -> None:
     """Raise now, before any training, what a report would raise about these options."""
     if groupby is not None and (n := len(as_groups(groupby, adata, adata.obs_names).categories)) > MAX_GROUPS:
         raise ValueError(f"`obs[{groupby!r}]` has {n} groups, and {MAX_GROUPS} fit. Choose a coarser label.")
+    symbols = _symbols(adata, gene_symbols)
     if gene_sets is not None:
-        tl.gsea(pd.Series(np.random.default_rng(0).normal(size=len(genes)), genes), gene_sets)
+        ranking = pd.Series(np.random.default_rng(0).normal(size=adata.n_vars), adata.var_names)
+        tl.gsea(ranking.rename(symbols), gene_sets)
+
+
+def _symbols(adata: AnnData, column: str | None) -> dict[str, str]:
+    """The symbols of the genes that have one."""
+    if column is None:
+        return {}
+    if column not in adata.var:
+        raise KeyError(
+            f"`var` has no column {column!r} of gene symbols. It has {adata.var.columns.tolist()}."
+        )
+    return {gene: str(symbol) for gene, symbol in adata.var[column].dropna().items() if symbol != ""}
 
 
 def settings_of(model: Any) -> dict[str, Any]:
@@ -45,12 +58,21 @@ class Report:
     """The tables and pictures of a model, given an AnnData that it has annotated."""
 
     def __init__(
-        self, model: Any, adata: AnnData, *, groupby: str | None, gene_sets: GeneSets | None, fdr: float
+        self,
+        model: Any,
+        adata: AnnData,
+        *,
+        groupby: str | None = None,
+        gene_sets: GeneSets | None = None,
+        gene_symbols: str | None = None,
+        fdr: float = 0.05,
     ) -> None:
         self._model, self._adata, self._groupby, self._fdr = model, adata, groupby, fdr
+        symbols = _symbols(adata, gene_symbols)
         # Genes that the model doesn't know are all NaN.
         self._loadings = {
-            name: adata.varm[_keys.loadings_key(name)].dropna(how="all") for name in stored_components(adata)
+            name: adata.varm[_keys.loadings_key(name)].dropna(how="all").rename(symbols)
+            for name in stored_components(adata)
         }
         self._has_calls = hasattr(model, "get_gene_table")
         self.gene_tables: dict[str, pd.DataFrame] = {
@@ -58,6 +80,9 @@ class Report:
             for name in self._loadings
         }
         """For each component, the discoveries; or every gene's values, if the model makes no calls."""
+        if gene_symbols is not None:
+            for table in self.gene_tables.values():
+                table.insert(2, "symbol", table["gene"].map(symbols).fillna(table["gene"]))
         self.enrichment = None if gene_sets is None else self._enrichment(gene_sets)
         self.structure_png = structure_png(adata, groupby)
 
@@ -123,6 +148,7 @@ class Report:
     def _genes(self, component: str, topic: str, n_genes: int) -> dict[str, Any]:
         table = self.gene_tables[component]
         calls = table[table["topic"] == topic]
+        calls = calls.assign(gene=calls.get("symbol", calls["gene"]))
         up, down = calls[calls["effect"] > 0], calls[calls["effect"] < 0]
         return {
             "up": up.nlargest(n_genes, "effect").to_dict("records"),
@@ -154,7 +180,7 @@ def _noise_table(model: Any) -> pd.DataFrame:
 def _warnings(summary: pd.Series, *, has_batches: bool) -> dict[str, str]:
     """From a row of `topic_summary`: each warning's label and its explanation."""
     if summary["status"] == "unused":
-        return {"unused": "Hardly any cell uses this topic, so don't interpret its genes."}
+        return {"unused": "Hardly any cell is made mainly of this topic, so read its genes with care."}
     found = {}
     if summary["status"] == "duplicate":
         found["duplicate"] = (

@@ -63,6 +63,20 @@ def test_genes_and_enrichment_are_the_models(tmp_path):
     assert (name, component, nes[0]) == ("raised", "ρ", "+")
 
 
+def test_symbols_stand_in_for_ids(tmp_path):
+    model, adata = trained("BALSAM"), simulated()
+    top = model.get_gene_table().query("topic == 'topic_1'").nlargest(2, "effect")["gene"].tolist()
+    adata.var["symbol"] = pd.Categorical(
+        adata.var_names.str.replace("gene_", "S").where(adata.var_names != top[1])
+    )
+    raised = adata.var["symbol"][model.get_loadings()["topic_1"].nlargest(16).index].dropna()
+    part = section(
+        page_of(model, tmp_path, adata, gene_symbols="symbol", gene_sets={"up": raised}), "topic_1"
+    )
+    assert [row[0] for row in rows(part, "beta")[:2]] == [top[0].replace("gene_", "S"), top[1]]
+    assert rows(part, "enrichment")[0][0] == "up"
+
+
 def test_noisy_topics_show_their_dispersions(tmp_path):
     model = trained("NoisyTopic")
     gene, _, dispersion = rows(section(page_of(model, tmp_path), "topic_2"), "beta")[0]
@@ -90,7 +104,7 @@ def test_warnings():
     first_batch = (adata.obs["batch"] == "batch_0").to_numpy()
     adata.obsm["X_topics"] = np.where(first_batch[:, None], [0.9, 0.09, 0.01], [0.19, 0.8, 0.01])
     adata.varm["loadings_beta"]["topic_1"] = adata.varm["loadings_beta"]["topic_0"]
-    page = Report(model, adata, groupby=None, gene_sets=None, fdr=0.05).html()
+    page = Report(model, adata).html()
     assert "batch explains 100%" in section(page, "topic_0")
     assert page.count("nearly those of") == 1
     assert "Hardly any cell" in section(page, "topic_2")
