@@ -18,7 +18,7 @@ class Decoder(NamedTuple):
     """What turns topic proportions into frequencies and dispersions. Matrices are genes x topics.
 
     Frequencies are proportional to `exp(bias + θ log_weights) * (θ linear_weights)`, and log dispersions are
-    `noise_bias + θ noise_weights`. A part that is `None` is left out; with no `noise_bias`, counts are Poisson.
+    `noise_bias + θ noise_weights`. Parts that are `None` are left out; without noise, counts are Poisson.
     """
 
     bias: torch.Tensor

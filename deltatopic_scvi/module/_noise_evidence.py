@@ -1,4 +1,4 @@
-"""Passes over the training cells, at fixed topics: the slopes and curvatures of each gene, and its variance."""
+"""Passes over the training cells, at fixed topics: each gene's slopes, curvatures and variance."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -30,24 +30,24 @@ class TopicPasses:
 
     def __init__(self, module: NoisyTopicModule, cells: Cells, rows: Rows) -> None:
         self._module, self._cells, self._rows = module, cells, rows
-        weights = module.weights()[0]
-        self._theta = torch.cat(
-            [module.proportions(chunk, weights, refine=True) for chunk in cells.chunks(rows, module.device)]
-        )
+        self._theta: dict[bool, torch.Tensor] = {}
 
-    def _chunks(self) -> Iterator[tuple[Tensors, torch.Tensor, torch.Tensor]]:
-        module, done = self._module, 0
+    def _chunks(self, *, refine: bool) -> Iterator[tuple[Tensors, torch.Tensor, torch.Tensor]]:
+        module, refine, done = self._module, refine and self._module.amortised, 0
+        if refine not in self._theta:
+            weights, chunks = module.weights()[0], self._cells.chunks(self._rows, module.device)
+            self._theta[refine] = torch.cat([module.proportions(c, weights, refine=refine) for c in chunks])
         # On a CPU, a chunk's many dense temporaries should stay in the cache.
         size = max(_VALUES_A_CPU_CHUNK // module.n_genes, 4 * module.n_topics)
-        for chunk in self._cells.chunks(self._rows, module.device, size if self._theta.is_cpu else None):
+        for chunk in self._cells.chunks(self._rows, module.device, size if module.bias.is_cpu else None):
             start, done = done, done + len(chunk["batch"])
-            yield module.cases(chunk, self._theta[start:done])
+            yield module.cases(chunk, self._theta[refine][start:done])
 
     def evidence(self) -> Evidence:
         """What the cells say about each gene, at the module's present values."""
         module, weights = self._module, self._module.weights()[0]
         sums: list[torch.Tensor] = []
-        for chunk, theta, shares in self._chunks():
+        for chunk, theta, shares in self._chunks(refine=True):
             decoder = module.decoder(weights, chunk["measured"])
             means = decoder.frequencies(theta, chunk["batch"]) * module.depths(chunk, theta)[:, None]
             terms = derivatives(chunk["counts"]["counts"].to_dense(), means, decoder.dispersions(theta))
@@ -61,13 +61,14 @@ class TopicPasses:
         return Evidence(*(total.cpu() for total in sums))
 
     def variance_components(self) -> torch.Tensor:
-        """Genes x 3: the variance of counts over depth that topics, noise and sampling give, batches aside."""
+        """Genes x 3: the variance of counts over depth from topics, noise and sampling, batches aside."""
         module = self._module
         decoder = module.decoder(module.weights()[0])._replace(bias=module.bias)
         # Moments about a nearby value keep their digits.
-        centre = module.topic_means() @ self._theta.mean(0)
+        centre = module.topic_means().median(1).values
         sums, n_cells = torch.zeros(4, module.n_genes, dtype=torch.float64), 0.0
-        for chunk, theta, shares in self._chunks():
+        # Posterior modes lie closer together than the true proportions; the encoder's means don't.
+        for chunk, theta, shares in self._chunks(refine=False):
             totals = chunk["counts"]["counts"].totals
             shares, scales = shares * (totals > 0), theta @ module.topic_scales
             means = decoder.frequencies(theta, torch.zeros_like(chunk["batch"])) * scales[:, None]

@@ -7,7 +7,7 @@ from ._noise_evidence import Evidence, TopicPasses
 from ._noise_prior import shrink
 from ._noisy_topic import LOADING_VARIANCE, NoisyTopicModule
 
-_MAX_SHRUNKEN_PASSES, _SHRUNKEN_TOLERANCE = 4, 0.1
+_MAX_SHRUNKEN_PASSES, _SHRUNKEN_TOLERANCE = 6, 0.2
 _MAX_FREE_PASSES, _FREE_TOLERANCE = 40, 1e-4
 _LOG_DISPERSIONS = (-14.0, 10.0)
 
@@ -33,20 +33,28 @@ def finish_fit(module: NoisyTopicModule, cells: Cells, rows: Rows) -> dict[str, 
 def _fit_shrunken(module: NoisyTopicModule, passes: TopicPasses) -> dict[str, torch.Tensor]:
     for _ in range(_MAX_SHRUNKEN_PASSES):
         evidence, present = passes.evidence(), module.log_dispersions().cpu()
-        posterior = shrink(present, evidence.slope, evidence.information)
+        information = _stiffened(evidence)
+        posterior = shrink(present, evidence.slope, information)
         step = (posterior.mean - present).clamp(-1, 1)
         module.set_log_dispersions((present + step).clamp(*_LOG_DISPERSIONS))
         _step_means(module, evidence, 1 / LOADING_VARIANCE)
         if step.square().mean().sqrt() < _SHRUNKEN_TOLERANCE:
             break
-    information = (
-        evidence.information if evidence.information.ndim == 2 else evidence.information.diagonal(0, 1, 2)
-    )
+    if information.ndim == 3:
+        information = information.diagonal(0, 1, 2)
     heavy_tails = ((evidence.scatter + 1) / (information + 1)).clamp_min(1)
     return {
         "log_dispersions": module.log_dispersions().cpu().clone(),
         "contrast_variance": posterior.contrast_variance() * heavy_tails,
     }
+
+
+def _stiffened(evidence: Evidence) -> torch.Tensor:
+    """The information, raised where the counts show more curvature, or steps would overshoot."""
+    if evidence.information.ndim == 2:
+        return evidence.information.maximum(evidence.curvature)
+    factors = (evidence.curvature / (evidence.information.sum(2) + 1e-6)).clamp_min(1).sqrt()
+    return evidence.information * factors[:, :, None] * factors[:, None]
 
 
 def _free_step(module: NoisyTopicModule, evidence: Evidence) -> float:

@@ -11,8 +11,9 @@ import torch
 _GENES_FOR_PRIOR = 2000
 _ROUNDS = 8
 _GUESS_WEIGHT = 4
-_LEAST_DEVIATION_VARIANCE = 0.1
-"""Without a floor, the many genes that don't differ would hide the few that do."""
+_DEVIATION_VARIANCES = (0.1, 1.0)
+"""Without a floor, the many genes that don't differ would hide the few that do. Without a ceiling, the few
+that differ vastly would set the rest free."""
 
 
 class Prior(NamedTuple):
@@ -61,7 +62,7 @@ class Posterior:
         return Prior(
             prior.centre + float((self._level - prior.centre).sum() / n_levels),
             float(levels / n_levels),
-            max(float(deviations / n_deviations), _LEAST_DEVIATION_VARIANCE),
+            float((deviations / n_deviations).clamp(*_DEVIATION_VARIANCES)),
         )
 
 

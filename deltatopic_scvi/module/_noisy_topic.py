@@ -9,10 +9,10 @@ from ..data import Tensors
 from ..kernels import Decoder, gamma_poisson
 from ._topic import ClusterCounts, TopicModule
 
-LOADING_VARIANCE = 4.0
+LOADING_VARIANCE = 9.0
 """Of the normal prior on a topic's log fold changes."""
 
-LEVEL_VARIANCE, DEVIATION_VARIANCE = 2.0, 0.5
+LEVEL_VARIANCE, DEVIATION_VARIANCE = 2.0, 1.0
 """During training, of the priors on a gene's log dispersion and on its topics' departures from that."""
 
 
@@ -76,10 +76,11 @@ class NoisyTopicModule(TopicModule):
 
     def weights(self, *, sample: bool = False) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
         """The parts of the `Decoder`, which are point estimates, and their priors' penalty."""
-        if self.link == "log":
-            weights = {"log_weights": self.loadings}
-        else:
-            weights = {"linear_weights": self.log_folds().exp()}
+        weights: dict[str, torch.Tensor] = (
+            {"log_weights": self.loadings}
+            if self.link == "log"
+            else {"linear_weights": self.log_folds().exp()}
+        )
         penalty = self.loadings.square().sum() / LOADING_VARIANCE
         if self.noise_levels is not None:
             weights["noise_bias"] = self.noise_levels
@@ -87,7 +88,7 @@ class NoisyTopicModule(TopicModule):
         if self.noise_deviations is not None:
             weights["noise_weights"] = self.noise_deviations
             penalty = penalty + self.noise_deviations.square().sum() / DEVIATION_VARIANCE
-        return dict(weights), 0.5 * penalty
+        return weights, 0.5 * penalty
 
     def decoder(self, weights: dict[str, torch.Tensor], measured: torch.Tensor | None = None) -> Decoder:
         """The weights with the batches' biases."""
@@ -123,10 +124,9 @@ class NoisyTopicModule(TopicModule):
         return torch.poisson(rates).to(theta)
 
     def relative_learning_rate(self, parameter: str) -> float:
-        """The decoder learns faster than the encoder."""
-        if parameter in ("loadings", "noise_levels", "noise_deviations"):
-            return 8.0
-        return super().relative_learning_rate(parameter)
+        """The decoder learns faster than the encoder, and the loadings, which have far to go, fastest."""
+        rates = {"loadings": 25.0, "noise_levels": 8.0, "noise_deviations": 8.0}
+        return rates.get(parameter) or super().relative_learning_rate(parameter)
 
     def start_decoder(
         self, clusters: dict[str, ClusterCounts], tensors: Tensors, theta: torch.Tensor

@@ -31,6 +31,11 @@ def real_data():
     return {"pancreas": split(pancreas, ("spliced",)), "pbmc": split(pbmc, ("spliced",))}
 
 
+def both_layers():
+    """The split of pancreas on which DeltaTopic is scored too. Its test cells differ from `real_data`'s."""
+    return load_yardstick().split(anndata.read_h5ad(shared_path("data/pancreas.h5ad")))
+
+
 def predictive_gain(part, frequencies, dispersions):
     """Nats a hidden molecule over a Poisson at the average frequencies, given the cell's seen counts.
 
@@ -97,7 +102,7 @@ def choices():
 
 def poisson():
     """The gain of 32 Poisson topics on pancreas, and the agreement of 6 with the sorted PBMC populations."""
-    part, pbmc = real_data()["pancreas"], anndata.read_h5ad(shared_path("data/pbmc_facs.h5ad"))
+    part, pbmc = both_layers(), anndata.read_h5ad(shared_path("data/pbmc_facs.h5ad"))
     for link in ("log", "identity"):
         model, cost = fitted(part.train, 32, link=link, dispersion=None)
         gain = load_yardstick().held_out_gain(part, "spliced", model.get_normalized_expression(part.test))
@@ -108,10 +113,22 @@ def poisson():
         yield {"data": "pbmc", "model": f"{link} {dispersion}", "nmi": nmi} | cost
 
 
+def speed():
+    """Cells a second on pancreas, counting everything that `train` does."""
+    adata = both_layers().train
+    scvi.model.LinearSCVI.setup_anndata(adata)
+    peer = scvi.model.LinearSCVI(adata, n_latent=N_TOPICS)
+    yield {"model": "LinearSCVI"} | timed_training(peer, max_epochs=10, train_size=1.0)
+    for link, max_epochs in product(("log", "identity"), (None, PEER_EPOCHS)):
+        NoisyTopic.setup_anndata(adata)
+        model = NoisyTopic(adata, N_TOPICS, link)
+        yield {"model": f"NoisyTopic {link}"} | timed_training(model, max_epochs=max_epochs)
+
+
 def nmf():
     """KL-NMF with 32 factors on pancreas."""
-    part, start = real_data()["pancreas"], time.process_time()
-    model = NMF(32, beta_loss="kullback-leibler", solver="mu", init="nndsvda", max_iter=200, random_state=0)
+    part, start = both_layers(), time.process_time()
+    model = NMF(32, beta_loss="kullback-leibler", solver="mu", init="random", max_iter=200, random_state=0)
     model.fit(part.train.X)
     seconds, rates = time.process_time() - start, model.transform(part.test.X) @ model.components_
     yield {"gain": load_yardstick().held_out_gain(part, "spliced", rates), "seconds": seconds}
@@ -147,7 +164,7 @@ def discoveries():
 
 
 if __name__ == "__main__":
-    sections = {run.__name__: run for run in (recovery, discoveries, poisson, nmf, choices, peers)}
+    sections = {run.__name__: run for run in (recovery, discoveries, poisson, nmf, speed, choices, peers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
     warnings.simplefilter("ignore")

@@ -6,6 +6,8 @@ from anndata import AnnData
 from scipy import sparse
 from scipy.optimize import linear_sum_assignment
 
+from deltatopic_scvi import NoisyTopic
+
 
 def simulate(
     n_cells, n_genes, n_topics, *, concentration=None, noise_sd=0.7, noisy_share=1.0, mean_sd=0.7, trend=0.0,
@@ -47,3 +49,10 @@ def noise_correlation(model, adata):
     fitted = np.log(model.get_dispersions()[matched_topics(model, adata)].to_numpy())
     centred = [(logs - logs.mean(1, keepdims=True)).ravel() for logs in (fitted, adata.varm["log_noise"])]
     return np.corrcoef(*centred)[0, 1]
+
+
+def fit(adata, n_topics=None, *, labels_key=None, batch_key=None, max_epochs=None, **options):
+    NoisyTopic.setup_anndata(adata, labels_key=labels_key, batch_key=batch_key)
+    model = NoisyTopic(adata, n_topics, **options)
+    model.train(max_epochs, accelerator="cpu", enable_progress_bar=False)
+    return model
