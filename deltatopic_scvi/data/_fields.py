@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from numpy.typing import NDArray
+from scvi import REGISTRY_KEYS
 from scvi.data.fields import CategoricalObsField, LayerField
 
 from .._keys import layer_names
@@ -65,7 +66,8 @@ class CategoryField(CategoricalObsField):
     ) -> dict[str, Any]:
         """Keep the model's categories, and add new ones if asked."""
         known = pd.Index(state_registry[self.CATEGORICAL_MAPPING_KEY], dtype=object)
-        if extend_categories:
+        # Labels are topics, which a query can't add to.
+        if extend_categories and (known.empty or self.registry_key == REGISTRY_KEYS.BATCH_KEY):
             known = known.append(
                 _as_text(adata_target, self._column).categories.difference(known, sort=False)
             )
@@ -80,8 +82,9 @@ def category_codes(adata: AnnData, column: str | None, known: Any) -> NDArray[np
     places = pd.Index(known, dtype=object).get_indexer(values.categories)
     if (places < 0).any():
         raise ValueError(
-            f"`adata.obs[{column!r}]` has {values.categories[places < 0][:5].tolist()}, which the model wasn't trained "
-            f"on; it knows {list(known[:10])}. Map a new batch onto the topics with `load_query_data`."
+            f"`adata.obs[{column!r}]` has {values.categories[places < 0][:5].tolist()}, which the model "
+            f"wasn't trained on; it knows {list(known[:10])}. If these are new batches, map them onto the "
+            "topics with `load_query_data`."
         )
     return places[values.codes].astype(np.int64)
 

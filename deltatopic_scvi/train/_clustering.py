@@ -4,6 +4,8 @@ import torch
 
 _SPARE_CLUSTERS = 3
 _BATCH_ROUNDS = 2
+_CELLS_FOR_GAP = 3000
+_NOISE_MARGIN = 1.5
 
 
 def cluster_across_batches(
@@ -13,23 +15,50 @@ def cluster_across_batches(
 
     A batch's mean also reflects which cells it holds, so the shifts are estimated again within clusters.
     """
-    labels = cluster(points - _means(points, batch, n_batches)[0][batch], n_clusters)
-    for _ in range(_BATCH_ROUNDS if n_batches > 1 else 0):
-        labels = cluster(
-            points - batch_shifts(points, labels, batch, n_clusters, n_batches)[batch], n_clusters
-        )
-    return labels
+    if n_batches == 1:
+        return cluster(points - points.mean(0), n_clusters)
+    points = min(_rough_corrections(points, batch, n_batches), key=lambda moved: _gap(moved, batch))
+    for _ in range(_BATCH_ROUNDS):
+        labels = cluster(points, n_clusters)
+        points = points - batch_shifts(points, labels, batch, n_clusters, n_batches)[batch]
+    return cluster(points, n_clusters)
+
+
+def _rough_corrections(points: torch.Tensor, batch: torch.Tensor, n_batches: int) -> list[torch.Tensor]:
+    """The points without their batch's mean, and without only the part of it that cell types can't explain.
+
+    The first suits batches of like composition. The second keeps the mean along the directions in which cells
+    differ within batches, so that a batch of one cell type stays with that type.
+    """
+    means = _means(points, batch, n_batches)[0][batch]
+    centred = points - means
+    variances, axes = (part.to(points) for part in torch.linalg.eigh((centred.T @ centred).cpu().double()))
+    noise = variances[min(2, len(variances) - 1)].clamp_min(1e-6 * variances[-1] + 1e-12)
+    kept = 1 - (_NOISE_MARGIN * noise / variances.clamp_min(_NOISE_MARGIN * noise)).square()
+    return [centred, centred + means @ (axes * kept) @ axes.T]
+
+
+def _gap(points: torch.Tensor, batch: torch.Tensor) -> float:
+    """How far cells lie from those of other batches. The far half, which may have no peers, is left out."""
+    rows = torch.linspace(0, len(points) - 1, min(len(points), _CELLS_FOR_GAP)).long()
+    distances = torch.cdist(points[rows], points[rows]).masked_fill(
+        batch[rows] == batch[rows, None], torch.inf
+    )
+    nearest_other, own = distances.amin(1), batch[rows]
+    halves = (nearest_other[own == code].sort().values.tensor_split(2)[0] for code in own.unique())
+    return float(sum(half.sum() for half in halves))
 
 
 def batch_shifts(
     points: torch.Tensor, labels: torch.Tensor, batch: torch.Tensor, n_clusters: int, n_batches: int
 ) -> torch.Tensor:
-    """What each batch adds to its cells, in a model of cluster plus batch."""
-    shifts = _means(points, batch, n_batches)[0]
-    for _ in range(10 if n_batches > 1 else 0):
-        centres = _means(points - shifts[batch], labels, n_clusters)[0]
-        shifts = _means(points - centres[labels], batch, n_batches)[0]
-    return shifts
+    """What each batch adds to its cells: least squares for cluster plus batch, with one cell's worth of ridge."""
+    centres, sizes = _means(points, labels, n_clusters)
+    residuals, batch_sizes = _means(points - centres[labels], batch, n_batches)
+    shared = torch.bincount(batch * n_clusters + labels, minlength=n_batches * n_clusters)
+    shared = shared.view(n_batches, n_clusters).to(points.dtype)
+    information = torch.diag(batch_sizes + 1) - (shared / sizes.clamp_min(1)) @ shared.T
+    return torch.linalg.solve(information, residuals * batch_sizes[:, None])
 
 
 def cluster(points: torch.Tensor, n_clusters: int) -> torch.Tensor:
