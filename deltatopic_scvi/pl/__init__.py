@@ -3,6 +3,7 @@
 from ._gsea import gsea
 from ._heatmaps import marker_scores, match_topics, top_genes, topics_by_group
 from ._palette import topic_colors
+from ._select import select_n_topics
 from ._structure import structure
 from ._survival import forest, kaplan_meier, volcano
 
@@ -12,6 +13,7 @@ __all__ = [
     "kaplan_meier",
     "marker_scores",
     "match_topics",
+    "select_n_topics",
     "structure",
     "top_genes",
     "topic_colors",

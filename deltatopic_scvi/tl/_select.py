@@ -1,0 +1,135 @@
+"""How many topics the data supports."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from tqdm import tqdm
+
+from ._held_out import HeldOut
+from ._refit import as_seeds, check_model_class, training_arguments
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_NEGLIGIBLE_SHARE = 0.01
+_NEGLIGIBLE_GAIN = 1e-3
+
+
+@dataclass(frozen=True, repr=False)
+class TopicSelection:
+    """What :func:`select_n_topics` found."""
+
+    n_topics: int
+    """The recommended number of topics."""
+    inclusion_prior: float | None
+    """The best π at that number, if any were tried."""
+    table: pd.DataFrame
+    """One row a setting: the mean `gain` over seeds, its standard error `se`, and `recommended`."""
+    fits: pd.DataFrame
+    """One row a fit, with its `seed` and `gain`."""
+
+    def __repr__(self) -> str:
+        prior = "" if self.inclusion_prior is None else f", inclusion_prior={self.inclusion_prior:g}"
+        return f"Recommended: n_topics={self.n_topics}{prior}\n{self.table.round(4).to_string(index=False)}"
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
+        """The same as `dt.pl.select_n_topics(result)`."""
+        from ..pl import select_n_topics
+
+        return select_n_topics(self, ax=ax)
+
+
+def select_n_topics(
+    adata: AnnData,
+    model_class: type,
+    n_topics: Iterable[int] = (4, 8, 16, 32, 64),
+    *,
+    inclusion_prior: float | Iterable[float] | None = None,
+    seeds: int | Iterable[int] = 3,
+    train_kwargs: Mapping[str, Any] | None = None,
+    progress: bool = True,
+    **model_kwargs: Any,
+) -> TopicSelection:
+    """Fit a grid of topic counts, and recommend the smallest that predicts unseen molecules as well as any.
+
+    A tenth of the cells, at most 2,000, is left out of training. A sixth of their genes at a time is hidden,
+    their topics are inferred from the rest, and the hidden molecules are predicted. The `gain` is in nats a
+    molecule over the average cell of the same batch. The recommendation is the smallest number whose gain is
+    within 1%, or one standard error, of the best.
+
+    Parameters
+    ----------
+    adata
+        Counts registered with `model_class.setup_anndata`. They aren't changed.
+    model_class
+        `BALSAM`, `DeltaTopic` or `NoisyTopic`.
+    n_topics
+        The numbers to try.
+    inclusion_prior
+        Values of π to try with each, for BALSAM and DeltaTopic. By default the model's own.
+    seeds
+        The number of fits of each setting, or their seeds. The first also decides what is held out.
+    train_kwargs
+        For each fit's `train`.
+    progress
+        Whether to show a progress bar.
+    **model_kwargs
+        For every model.
+
+    Examples
+    --------
+    >>> DeltaTopic.setup_anndata(adata)
+    >>> result = dt.tl.select_n_topics(adata, DeltaTopic)
+    >>> result.plot()
+    >>> model = DeltaTopic(adata, n_topics=result.n_topics)
+    """
+    check_model_class(adata, model_class)
+    seeds = as_seeds(seeds, 1)
+    arguments = training_arguments(train_kwargs, "train_size", "validation_size", "datasplitter_kwargs")
+    grid = {"n_topics": _sorted(n_topics)}
+    if isinstance(inclusion_prior, pd.DataFrame):
+        model_kwargs["inclusion_prior"] = inclusion_prior
+    elif inclusion_prior is not None:
+        grid["inclusion_prior"] = _sorted(inclusion_prior)
+    settings = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+    if not settings:
+        raise ValueError("There is nothing to try: `n_topics` or `inclusion_prior` is empty.")
+    # Building every model first finds a bad setting before any time is spent.
+    for setting in settings:
+        setup_args = model_class(adata, **setting, **model_kwargs).registry["setup_args"]
+    held_out = HeldOut(adata, setup_args, seeds[0])
+    # The test cells are no validation set, or early stopping would see them.
+    split = {"external_indexing": [held_out.train_rows, held_out.train_rows[:0], held_out.test_rows]}
+    fits = []
+    for setting, seed in tqdm(
+        list(product(settings, seeds)), "Selecting", unit=" fits", disable=not progress
+    ):
+        model = model_class(adata, **setting, **model_kwargs)
+        model.train(seed=seed, datasplitter_kwargs=split, **arguments)
+        fits.append(setting | {"seed": seed, "gain": held_out.gain(model)})
+    return _recommend(pd.DataFrame(fits), list(grid))
+
+
+def _sorted(values: Any) -> list[Any]:
+    return sorted(set(values)) if isinstance(values, Iterable) else [values]
+
+
+def _recommend(fits: pd.DataFrame, varied: list[str]) -> TopicSelection:
+    table = fits.groupby(varied)["gain"].agg(gain="mean", se="sem").reset_index()
+    best = table.loc[table["gain"].idxmax()]
+    slack = np.nanmax([_NEGLIGIBLE_SHARE * best["gain"], _NEGLIGIBLE_GAIN, best["se"]])
+    n_topics = int(table.loc[table["gain"] >= best["gain"] - slack, "n_topics"].min())
+    table["recommended"] = table.index == table.loc[table["n_topics"] == n_topics, "gain"].idxmax()
+    if n_topics == table["n_topics"].max() > table["n_topics"].min():
+        warnings.warn(
+            f"The gain still rises at {n_topics} topics, the most that were tried. More may fit better.",
+            stacklevel=3,
+        )
+    prior = table.loc[table["recommended"], "inclusion_prior"].item() if "inclusion_prior" in table else None
+    return TopicSelection(n_topics, prior, table, fits)
