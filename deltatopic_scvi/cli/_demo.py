@@ -52,7 +52,7 @@ def _recovery(model: DeltaTopic) -> dict[str, float]:
             model.genes.get_indexer(calls["gene"]), pd.Index(partners).get_indexer(calls["topic"])
         ]
         scores[f"{component}: correlation of the loadings"] = np.corrcoef(truth.ravel(), fitted.ravel())[0, 1]
-        scores[f"{component}: share of the {len(calls):,} genes called at {_FDR:.0%} FDR that are right"] = (
+        scores[f"{component}: share of the {len(calls):,} gene calls at {_FDR:.0%} FDR that are right"] = (
             np.mean(true_effects * calls["effect"] > 0)
         )
     return scores

@@ -17,22 +17,25 @@ def true_log2_fold_change(adata, layer):
     return pd.Series(a - b, adata.var_names)
 
 
-def test_fold_changes_are_the_layers_true_ones(model_and_layer):
-    model, layer = model_and_layer
-    result = model.differential_expression(
-        None, "label", "a", "b", mode="change", delta=0.01, layer=layer, batch_correction=True, **QUICK
-    )
-    counted = result[result["raw_mean1"] + result["raw_mean2"] > 2]
-    right, wrong = (
-        counted["lfc_mean"].corr(true_log2_fold_change(model.adata, one))
-        for one in (layer, {"spliced": "unspliced", "unspliced": "spliced"}[layer])
-    )
-    assert right > max(0.9, wrong)
-    truth = true_log2_fold_change(model.adata, layer)[counted.index]
-    assert 0.5 < np.polyfit(truth, counted["lfc_mean"], 1)[0] < 1.1  # so few genes leave the prior a say
-    calls = counted[counted["is_de_fdr_0.05"]]
-    assert len(calls) >= 3
-    assert (calls["lfc_mean"] * truth[calls.index] > 0).mean() >= 0.9
+def test_fold_changes_and_calls_are_the_layers_true_ones(name):
+    # More genes than the shared models have, so that a cell's topics are certain enough for calls.
+    adata = dt.datasets.simulate(300, 400, 3, depth=2000, delta_density=0.2, n_batches=2)
+    adata.obs["label"] = adata.obs["label"].cat.rename_categories(["a", "b", "c"])
+    model, layers = untrained(name, adata), ["spliced", "unspliced"]
+    model.train(max_epochs=20, enable_progress_bar=False)
+    for layer in layers if name == "DeltaTopic" else layers[:1]:
+        result = model.differential_expression(
+            None, "label", "a", "b", mode="change", layer=layer, batch_correction=True, **QUICK
+        )
+        result = result[result["raw_mean1"] + result["raw_mean2"] > 4]
+        truths = pd.DataFrame({one: true_log2_fold_change(adata, one) for one in layers}).loc[result.index]
+        correlations = truths.corrwith(result["lfc_mean"])
+        assert correlations.idxmax() == layer
+        assert correlations[layer] > 0.9
+        assert 0.6 < np.polyfit(truths[layer], result["lfc_mean"], 1)[0] < 1.1  # the prior shrinks
+        agreement = (truths[layer] * np.sign(result["lfc_mean"]))[result["is_de_fdr_0.05"]]
+        assert len(agreement) >= 5
+        assert (agreement > 0).mean() >= 0.95
 
 
 def test_random_halves_give_no_call(model):

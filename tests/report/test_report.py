@@ -81,7 +81,7 @@ def test_noisy_topics_show_their_dispersions(tmp_path):
     model = trained("NoisyTopic")
     gene, _, dispersion = rows(section(page_of(model, tmp_path), "topic_2"), "beta")[0]
     assert gene == model.get_loadings()["topic_2"].idxmax()
-    assert float(dispersion) == pytest.approx(model.get_dispersions().loc[gene, "topic_2"], rel=0.06)
+    assert float(dispersion) == pytest.approx(model.get_dispersions().loc[gene, "topic_2"], abs=0.006)
 
 
 def test_names_stay_text(tmp_path):
