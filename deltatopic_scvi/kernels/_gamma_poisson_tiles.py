@@ -52,11 +52,11 @@ class _Tuned(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
         decoder, learning = Decoder(*parts), with_gradients and any(ctx.needs_input_grad[6:])
         bias, no_bias = decoder.bias, torch.zeros_like(decoder.bias[:1])
-        noisy = decoder.noise_bias is not None
+        levels, noisy = decoder.noise_bias, decoder.noise_bias is not None
         maps = [
             (or_no_topics(decoder.log_weights, bias), bias),
             (or_no_topics(decoder.linear_weights, bias), no_bias),
-            (or_no_topics(decoder.noise_weights, bias), no_bias + (decoder.noise_bias if noisy else 0)),
+            (or_no_topics(decoder.noise_weights, bias), no_bias if levels is None else levels[None]),
         ]
         linears = [Linear.prepare(*pair, with_gradients=learning) for pair in maps]
         per_cell, d_theta = empty(len(theta)), torch.zeros_like(theta, memory_format=torch.contiguous_format)

@@ -75,7 +75,7 @@ def _step_means(module: NoisyTopicModule, evidence: Evidence, prior_precision: f
     slope = evidence.mean_slope - prior_precision * (folds - folds.mean(1, keepdim=True))
     step = _newton(slope, evidence.mean_curvature + prior_precision).to(module.loadings)
     module.topic_scales.copy_((module.topic_means() * step.exp()).sum(0))
-    module.loadings += step
+    module.loadings.add_(step)
     return float((step.cpu() * slope).max())
 
 

@@ -22,7 +22,8 @@ class ConditionModule(NoisyTopicModule):
     knows_topics: ClassVar[bool] = True
 
     def __init__(self, n_genes: int, n_topics: int, **kwargs: Any) -> None:
-        super().__init__(n_genes, n_topics, **kwargs | {"link": "log"})
+        kwargs["link"] = "log"
+        super().__init__(n_genes, n_topics, **kwargs)
         self.encoder.requires_grad_(False)
 
     @torch.no_grad()

@@ -124,8 +124,8 @@ class NoisyTopicModule(TopicModule):
         return torch.poisson(rates).to(theta)
 
     def relative_learning_rate(self, parameter: str) -> float:
-        """The decoder learns faster than the encoder, and the loadings, which have far to go, fastest."""
-        rates = {"loadings": 25.0, "noise_levels": 8.0, "noise_deviations": 8.0}
+        """The decoder learns faster than the encoder. Loadings have furthest to go when no noise absorbs outliers."""
+        rates = {"loadings": 10.0 if self.dispersion else 25.0, "noise_levels": 8.0, "noise_deviations": 8.0}
         return rates.get(parameter) or super().relative_learning_rate(parameter)
 
     def start_decoder(

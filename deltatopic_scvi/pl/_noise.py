@@ -16,6 +16,7 @@ from ._palette import Palette, colors_for
 
 _MAX_POINTS = 30_000
 _MAX_NAMED_GENES = 50
+_LEAST_SHARE = 1e-7
 
 
 def mean_dispersion(
@@ -28,6 +29,8 @@ def mean_dispersion(
     ax: Axes | None = None,
 ) -> Axes:
     """Draw each gene's dispersion against its mean, a colour and a trend line for each topic.
+
+    Genes under one in ten million of a topic's counts are left out: their dispersion is only the prior's.
 
     Parameters
     ----------
@@ -57,7 +60,7 @@ def mean_dispersion(
         )
     colors = colors_for(shown, means.columns, palette, data)
     x, y = means[shown].to_numpy(), dispersions[shown].to_numpy()
-    drawable = (x > 0) & (y > 0)
+    drawable = (x > _LEAST_SHARE * x.sum(0)) & (y > 0)
     if not drawable.any():
         raise ValueError("Every dispersion is zero. Train NoisyTopic with a `dispersion` other than None.")
 

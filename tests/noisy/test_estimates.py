@@ -107,7 +107,7 @@ def test_batch_offsets_are_not_taken_for_noise():
     errors = {}
     for batch_key in ("batch", None):
         model = fit(adata, labels_key="label", batch_key=batch_key, max_epochs=10)
-        errors[batch_key] = np.mean(np.log(model.get_dispersions().to_numpy()) - adata.varm["log_noise"])
+        errors[batch_key] = np.median(np.log(model.get_dispersions().to_numpy()) - adata.varm["log_noise"])
     assert abs(errors["batch"]) < 0.1
     assert errors[None] > 0.25
 
