@@ -131,3 +131,11 @@ def test_an_untrained_model_says_so(name):
     NoisyTopic.setup_anndata(adata)
     with pytest.raises(RuntimeError, match="isn't trained"):
         getattr(NoisyTopic(adata), f"get_{name}")()
+
+
+@pytest.mark.parametrize("options", [{"link": "identity"}, {"membership": "single"}], ids=str)
+def test_the_plain_likelihood_trains_the_same_model(options, monkeypatch):
+    adata = simulate(300, 40, 2, mean_sd=1.5)
+    tuned = fit(adata, 2, max_epochs=2, **options).get_dispersions()
+    monkeypatch.setattr("deltatopic_scvi.kernels._gamma_poisson_tiles.is_tuned_for", lambda *_: False)
+    np.testing.assert_allclose(fit(adata, 2, max_epochs=2, **options).get_dispersions(), tuned, rtol=0.02)
