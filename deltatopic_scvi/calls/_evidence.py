@@ -24,7 +24,7 @@ def widened(slab_variance: float, trained: torch.Tensor) -> torch.Tensor:
 
     Real markers lie there, and a normal slab would rather split such a ρ with δ than pay for it whole.
     """
-    return (trained / 4).square().clamp_min(slab_variance)
+    return (trained / 3).square().clamp_min(slab_variance)
 
 
 def layer_evidence(

@@ -71,12 +71,14 @@ class _Posterior:
         # All topics but one being on, against a moved bias, fits as well as that one being on, and a chain
         # that starts there stays there.
         start = trained - trained.median(2, keepdim=True).values
+        # The first component must be free to carry a layer's whole effect, however training split it.
+        reach = torch.cat([start.cumsum(1).abs().amax(1, keepdim=True), start[:, 1:]], 1)
         return gibbs(
             evidence.precision,
             evidence.linear - evidence.precision @ self._zero.flatten(),
             start,
             self._prior_logit[genes] + self._prior_fall,
-            widened(self._slab_variance, start),
+            widened(self._slab_variance, reach),
             self._spike_variance[genes],
             n_sweeps,
         )

@@ -94,3 +94,14 @@ def test_known_genes_seed_named_topics(tmp_path):
 def test_a_wrong_prior_table_is_refused(counts, prior, message):
     with pytest.raises(ValueError, match=message):
         small.build(counts, inclusion_prior=prior)
+
+
+def test_a_strong_marker_with_no_unspliced_counts_gets_no_delta():
+    adata = simulate(n_cells=900, delta_density=0.2)
+    layers = {layer: adata.layers[layer].toarray() for layer in small.LAYERS}
+    rates = np.exp(7 * adata.obsm["theta"][:, np.arange(12) % 6] - 3)
+    layers["spliced"][:, :12], layers["unspliced"][:, :12] = np.random.default_rng(0).poisson(rates), 0
+    adata.layers.update(layers)
+    model = small.train(small.build(adata, n_topics=6), max_epochs=40)
+    assert (model.get_inclusion_probabilities("rho").iloc[:12].max(axis=1) > 0.9).all()
+    assert model.get_inclusion_probabilities("delta").iloc[:12].max(axis=None) < 0.6
