@@ -14,6 +14,23 @@ DOMINANT_TOPIC = "topic"
 TOPICS = "topics"
 """`uns`: `names`, the columns of the proportions, and `components`, the loadings in `varm`."""
 
+MEANS, DISPERSIONS = "topic_means", "topic_dispersions"
+"""`varm`: NoisyTopic's genes x topics DataFrames."""
+
+VELOCITY = "velocity"
+"""`layers`: cells x genes. `obsm["velocity_<basis>"]` has its arrows on `obsm["X_<basis>"]`."""
+
+SMOOTH_LAYERS = {SPLICED: "Ms", UNSPLICED: "Mu"}
+"""`layers`: expression without its noise, against which scVelo and CellRank hold a velocity."""
+
+FIELD_POSITIONS, FIELD_ARROWS = "X_vector_field", "vector_field_arrows"
+"""`obsm`: cells x 2, in the paper's projection."""
+
+
+def velocity_genes_key(key: str) -> str:
+    """`var`: whether a gene has a velocity."""
+    return f"{key}_genes"
+
 
 def loadings_key(component: str) -> str:
     """`varm`: a genes x topics DataFrame of one component, such as `rho`."""

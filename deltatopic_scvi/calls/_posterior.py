@@ -21,8 +21,8 @@ _MAX_PRIOR_LOGIT = 2.0
 
 
 @torch.no_grad()
-def calibrate(module: SparseTopicModule, cells: Cells) -> dict[str, dict[str, torch.Tensor]]:
-    """For each component, the genes x topics `effect`, `sd` and `pip`, on the CPU."""
+def calibrate(module: SparseTopicModule, cells: Cells) -> dict[str, torch.Tensor]:
+    """Genes x topics tensors on the CPU, named `<component>_effect`, `_sd` and `_pip`."""
     posterior = _Posterior(module, cells)
     posterior.fit_prior()
     parts = [
@@ -30,11 +30,9 @@ def calibrate(module: SparseTopicModule, cells: Cells) -> dict[str, dict[str, to
         for genes in torch.arange(module.n_genes).split(posterior.genes_a_chunk)
     ]
     return {
-        name: {
-            field: torch.cat([getattr(part, field)[:, i] for part in parts])
-            for field in ("effect", "sd", "pip")
-        }
+        f"{name}_{field}": torch.cat([getattr(part, field)[:, i] for part in parts])
         for i, name in enumerate(module.components())
+        for field in ("effect", "sd", "pip")
     }
 
 

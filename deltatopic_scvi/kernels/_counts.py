@@ -37,7 +37,8 @@ def summarise_rows(offsets: NDArray, genes: NDArray, values: NDArray, n_genes: i
 @worker
 def _summarise_row(genes: Any, values: Any, start: int, stop: int, n_genes: int, out: Any, row: int) -> None:
     count = log_factorials = 0.0
-    positive = fractional = invalid = unordered = 0
+    positive: Any = 0
+    fractional = invalid = unordered = 0
     previous = -1
     for i in range(start, stop):
         value = np.float64(values[i])

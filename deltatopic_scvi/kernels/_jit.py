@@ -81,5 +81,5 @@ def empty(*shape: int) -> torch.Tensor:
 @inline
 def share(n_items: int, thread: int, n_threads: int) -> tuple[int, int]:
     """The range of items that one thread works on."""
-    part = np.int64(thread)
+    part: Any = np.int64(thread)
     return n_items * part // n_threads, n_items * (part + 1) // n_threads

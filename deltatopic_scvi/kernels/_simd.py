@@ -60,8 +60,13 @@ def _lanewise(emit: Callable[..., Any], name: Any = None, returns: Any = _vector
     def result(*kinds: Any) -> Any:
         return returns if name is None or _vector in kinds else None
 
-    typers = [lambda a: result(a), lambda a, b: result(a, b), None, lambda a, b, c, d: result(a, b, c, d)]
-    type_callable(name or emit)(lambda _: typers[n_operands - 1])
+    # Numba reads the number of operands from the signature.
+    typers: dict[int, Any] = {
+        1: lambda a: result(a),
+        2: lambda a, b: result(a, b),
+        4: lambda a, b, c, d: result(a, b, c, d),
+    }
+    type_callable(name or emit)(lambda _: typers[n_operands])
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return emit(builder, *_as_vectors(context, builder, signature, values))

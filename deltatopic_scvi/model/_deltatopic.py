@@ -1,7 +1,7 @@
 """DeltaTopic: topics and their direction of change, from spliced and unspliced counts."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -9,10 +9,9 @@ import torch
 from anndata import AnnData
 from numpy.typing import ArrayLike, NDArray
 
-from .._keys import PROPORTIONS, SPLICED, UNSPLICED
-from ..data import Tensors, align_genes
+from .._keys import PROPORTIONS, SMOOTH_LAYERS, SPLICED, UNSPLICED, VELOCITY
+from ..data import Cells, Tensors, align_genes
 from ..module import DeltaTopicModule
-from ..tl._dynamics_keys import SMOOTH_LAYERS, VELOCITY
 from ._prior import DEFAULT_INCLUSION_PRIOR
 from ._scvelo import write_velocity
 from ._settings import require_choice
@@ -54,7 +53,6 @@ class DeltaTopic(SparseTopicModel):
 
     _module_cls = DeltaTopicModule
     _layer_arguments: ClassVar = {SPLICED: "spliced_layer", UNSPLICED: "unspliced_layer"}
-    _saved_attributes = (*SparseTopicModel._saved_attributes, "steady_state_")
 
     def __init__(
         self,
@@ -77,7 +75,6 @@ class DeltaTopic(SparseTopicModel):
             n_hidden,
             shared_bias=gene_bias == "shared",
         )
-        self.steady_state_: torch.Tensor | None = None
         self.init_params_ = self._get_init_params(locals())
 
     @classmethod
@@ -104,18 +101,11 @@ class DeltaTopic(SparseTopicModel):
             **kwargs,
         )
 
-    def _calls(self) -> dict[str, dict[str, torch.Tensor]]:
-        # The steady state depends on the loadings and the training cells, so it is renewed with the calls.
-        if self.gene_calls_ is None:
-            self.steady_state_ = None
-        calls = super()._calls()
-        if self.steady_state_ is None:
-            self.steady_state_ = fit_steady_state(self.module, self._cells(None))
-        return calls
+    def _summarise_genes(self, cells: Cells) -> dict[str, torch.Tensor]:
+        return super()._summarise_genes(cells) | {"steady_state": fit_steady_state(self.module, cells)}
 
     def _steady_state(self) -> torch.Tensor:
-        self._calls()
-        return cast(torch.Tensor, self.steady_state_)
+        return self._gene_results()["steady_state"]
 
     def get_velocity(
         self,

@@ -7,10 +7,10 @@ import pandas as pd
 import torch
 from anndata import AnnData
 
-from ..data import align_genes
+from .._keys import DISPERSIONS, MEANS
+from ..data import Cells, align_genes
 from ..module import NoisyTopicModule, finish_fit
-from ..tl._noise import DISPERSIONS_KEY, MEANS_KEY, differential_noise
-from ..train import TopicRunner
+from ..tl._noise import differential_noise
 from ._ranking import top_genes
 from ._settings import require_choice, require_positive
 from ._topic_model import TopicModel
@@ -20,32 +20,16 @@ class NoiseModel(TopicModel):
     """A topic model with a mean μ and a dispersion φ for each gene and topic."""
 
     module: NoisyTopicModule
-    _saved_attributes = (*TopicModel._saved_attributes, "gene_results_")
-    gene_results_: dict[str, torch.Tensor] | None = None
 
-    def _run(self, runner: TopicRunner) -> None:
-        if self.module.loadings.requires_grad:
-            self.gene_results_ = None
-        # The fit is finished at once, since the user's next step may well normalise the counts in place.
-        if runner():
-            self._results()
-
-    def _results(self) -> dict[str, torch.Tensor]:
-        self._require_trained()
-        if self.gene_results_ is None:
-            cells = self._cells(None)
-            self.gene_results_ = finish_fit(self.module, cells, np.sort(cells.rows(self.train_indices)))
-        return self.gene_results_
+    def _summarise_genes(self, cells: Cells) -> dict[str, torch.Tensor]:
+        return finish_fit(self.module, cells, np.sort(cells.rows(self.train_indices)))
 
     def _finished(self) -> NoisyTopicModule:
-        """The module, with an interrupted fit finished if the data is at hand."""
+        """The module. One saved by a callback midway gets its last steps first, if the data is at hand."""
         self._require_trained()
         if self.adata is not None:
-            self._results()
+            self._gene_results()
         return self.module
-
-    def _table(self, values: torch.Tensor) -> pd.DataFrame:
-        return pd.DataFrame(values.detach().cpu().numpy(), self.genes, self.topics, copy=True)
 
     def get_topic_means(self) -> pd.DataFrame:
         """Genes x topics: μ, a gene's expected counts over the cell's total, in a cell of one topic alone."""
@@ -81,7 +65,7 @@ class NoiseModel(TopicModel):
         For each gene, what differences between the cells' `topics` explain, what Gamma `noise` explains and
         what Poisson `sampling` explains. Batch offsets are left out. With `shares`, each row sums to 1.
         """
-        values = self._results()["variance_components"].numpy()
+        values = self._gene_results()["variance_components"].numpy()
         table = pd.DataFrame(values, self.genes, ["topics", "noise", "sampling"], dtype=float)
         return table.div(table.sum(axis=1), axis=0) if shares else table
 
@@ -116,7 +100,7 @@ class NoiseModel(TopicModel):
             raise ValueError(f"`min_fold` is a ratio and must be at least 1, not {min_fold!r}.")
         require_choice("first", str(first), self.topics)
         require_choice("second", str(second), [topic for topic in self.topics if topic != str(first)])
-        pair, results = [self.topics.index(str(topic)) for topic in (first, second)], self._results()
+        pair, results = [self.topics.index(str(topic)) for topic in (first, second)], self._gene_results()
         means, logs = self.get_topic_means().to_numpy()[:, pair], results["log_dispersions"][:, pair].numpy()
         sd = results["contrast_variance"][:, pair].sum(1).sqrt().numpy()
         names = ["mean_first", "mean_second", "dispersion_first", "dispersion_second"]
@@ -134,7 +118,7 @@ class NoiseModel(TopicModel):
         Beside what the other models write, `varm` gets `"topic_means"` and `"topic_dispersions"`.
         """
         adata = self._data(adata)
-        tables = {MEANS_KEY: self.get_topic_means(), DISPERSIONS_KEY: self.get_dispersions()}
+        tables = {MEANS: self.get_topic_means(), DISPERSIONS: self.get_dispersions()}
         super().annotate(adata, refine=refine)
         places = align_genes(self.genes, adata.var_names, warn=False)
         for key, table in tables.items():

@@ -7,8 +7,7 @@ import numpy as np
 from anndata import AnnData
 from numpy.typing import NDArray
 
-from .._keys import PROPORTIONS
-from ..tl._dynamics_keys import velocity_genes_key
+from .._keys import PROPORTIONS, velocity_genes_key
 
 _N_NEIGHBORS = 30
 _SCVELO_RESULTS = ("graph", "graph_neg", "graph_uncertainties", "params")

@@ -8,9 +8,10 @@ import torch
 from anndata import AnnData
 
 from ..calls import calibrate, q_values
+from ..data import Cells
 from ..module import SparseTopicModule
-from ..train import TopicRunner
 from ._prior import inclusion_priors
+from ._ranking import top_genes
 from ._settings import require_choice, require_count, require_positive
 from ._topic_model import TopicModel
 
@@ -25,7 +26,6 @@ class SparseTopicModel(TopicModel):
 
     module: SparseTopicModule
     _module_cls: ClassVar[type[SparseTopicModule]]
-    _saved_attributes = (*TopicModel._saved_attributes, "gene_calls_")
 
     def __init__(
         self,
@@ -50,21 +50,9 @@ class SparseTopicModel(TopicModel):
             n_hidden=int(n_hidden),
             **module_kwargs,
         )
-        self.gene_calls_: dict[str, dict[str, torch.Tensor]] | None = None
 
-    def _run(self, runner: TopicRunner) -> None:
-        learns_loadings = any(parameter.requires_grad for parameter in self.module.loadings.parameters())
-        if learns_loadings:
-            self.gene_calls_ = None
-        # Calls are made at once, since the user's next step may well normalise the counts in place.
-        if runner():
-            self._calls()
-
-    def _calls(self) -> dict[str, dict[str, torch.Tensor]]:
-        self._require_trained()
-        if self.gene_calls_ is None:
-            self.gene_calls_ = calibrate(self.module, self._cells(None))
-        return self.gene_calls_
+    def _summarise_genes(self, cells: Cells) -> dict[str, torch.Tensor]:
+        return calibrate(self.module, cells)
 
     def _component(self, component: str | None) -> str:
         components = self.module.components()
@@ -73,9 +61,6 @@ class SparseTopicModel(TopicModel):
         require_choice("component", component, components)
         return str(component)
 
-    def _table(self, values: torch.Tensor) -> pd.DataFrame:
-        return pd.DataFrame(values.detach().cpu().numpy(), self.genes, self.topics, copy=True)
-
     def get_loadings(self, component: str | None = None, *, calibrated: bool = True) -> pd.DataFrame:
         """Genes x topics: the posterior mean loadings, as natural-log fold changes.
 
@@ -83,7 +68,7 @@ class SparseTopicModel(TopicModel):
         """
         name = self._component(component)
         if calibrated:
-            return self._table(self._calls()[name]["effect"])
+            return self._table(self._gene_results()[f"{name}_effect"])
         self._require_trained()
         return self._table(self.module.loadings[name](sample=False)[0])
 
@@ -96,7 +81,7 @@ class SparseTopicModel(TopicModel):
         """
         name = self._component(component)
         if calibrated:
-            return self._table(self._calls()[name]["pip"])
+            return self._table(self._gene_results()[f"{name}_pip"])
         self._require_trained()
         return self._table(self.module.loadings[name].logit.sigmoid())
 
@@ -108,14 +93,7 @@ class SparseTopicModel(TopicModel):
         `direction` is `"up"`, `"down"` for the most negative, or `"both"` to rank by size. A topic that no cell uses
         still has a ranking, so take genes to publish from `get_gene_table`.
         """
-        require_count("n_genes", n_genes)
-        loadings = self.get_loadings(component).to_numpy()
-        keys = {"up": -loadings, "down": loadings, "both": -np.abs(loadings)}
-        require_choice("direction", direction, keys)
-        order = np.argsort(keys[direction], axis=0, kind="stable")[:n_genes]
-        return pd.DataFrame(
-            self.get_var_names()[order], pd.RangeIndex(1, len(order) + 1, name="rank"), self.topics
-        )
+        return top_genes(self.get_loadings(component), n_genes, direction)
 
     def get_gene_table(self, component: str | None = None, fdr: float = 0.05) -> pd.DataFrame:
         """One row a discovery, of either sign, with the false discovery rate held over the whole table.
@@ -127,15 +105,14 @@ class SparseTopicModel(TopicModel):
         largest effects come first.
         """
         require_positive("fdr", fdr, at_most=1)
-        columns = {name: values.numpy() for name, values in self._calls()[self._component(component)].items()}
+        results, component = self._gene_results(), self._component(component)
+        columns = {name: results[f"{component}_{name}"].numpy() for name in ("effect", "sd", "pip")}
         columns["qvalue"] = q_values(columns["pip"])
         genes, topics = np.nonzero(columns["qvalue"] <= fdr)
         order = np.lexsort((-np.abs(columns["effect"][genes, topics]), topics))
         genes, topics = genes[order], topics[order]
         labels = {"topic": np.array(self.topics, dtype=object)[topics], "gene": self.get_var_names()[genes]}
-        return pd.DataFrame(
-            labels | {name: columns[name][genes, topics] for name in ("effect", "sd", "pip", "qvalue")}
-        )
+        return pd.DataFrame(labels | {name: values[genes, topics] for name, values in columns.items()})
 
     def _gene_tables(self) -> dict[str, pd.DataFrame]:
         return {component: self.get_loadings(component) for component in self.module.components()}

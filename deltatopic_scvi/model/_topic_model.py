@@ -102,6 +102,9 @@ class TopicModel(MendedModel):
     def _weights(self) -> dict[str, torch.Tensor]:
         return self.module.weights()[0]
 
+    def _table(self, values: torch.Tensor) -> pd.DataFrame:
+        return pd.DataFrame(values.detach().cpu().numpy(), self.genes, self.topics, copy=True)
+
     def get_latent_representation(
         self,
         adata: AnnData | None = None,

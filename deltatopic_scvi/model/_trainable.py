@@ -1,11 +1,14 @@
 """`train`, which every model shares."""
 
 import os
+from abc import abstractmethod
 from typing import Any
 
 import scvi
+import torch
 from scvi.train import merge_kwargs
 
+from ..data import Cells
 from ..train import TopicRunner, TopicSplitter, TopicTrainingPlan, needs_validation
 from ._registered import RegisteredModel
 from ._settings import require_count, require_positive
@@ -15,6 +18,9 @@ _EPOCH_LIMIT = 2000
 
 class TrainableModel(RegisteredModel):
     """Turns scvi's training arguments into a run."""
+
+    _saved_attributes = (*RegisteredModel._saved_attributes, "gene_results_")
+    gene_results_: dict[str, torch.Tensor] | None = None
 
     def train(
         self,
@@ -113,8 +119,29 @@ class TrainableModel(RegisteredModel):
         self._run(runner)
 
     def _run(self, runner: TopicRunner) -> None:
-        """Where a model does what must come before or after training."""
-        runner()
+        """Train, then work out the gene results at once: the user's next step may normalise the counts."""
+        # A query model's topics are its reference's, and so are their results.
+        learns_topics = self.n_reference_batches_ is None
+        if learns_topics:
+            self.gene_results_ = self.stability_ = None
+        try:
+            runner()
+        except FloatingPointError:
+            self._gene_results()
+            raise
+        if learns_topics:
+            self.gene_results_ = None  # a callback may have asked for them midway
+        self._gene_results()
+
+    @abstractmethod
+    def _summarise_genes(self, cells: Cells) -> dict[str, torch.Tensor]:
+        """What the getters need to know of the training counts, which is saved with the model."""
+
+    def _gene_results(self) -> dict[str, torch.Tensor]:
+        self._require_trained()
+        if self.gene_results_ is None:
+            self.gene_results_ = self._summarise_genes(self._cells(None))
+        return self.gene_results_
 
     def _require_trained(self) -> None:
         self._check_if_trained(warn=False, message="The model isn't trained yet. Call `train()` first.")

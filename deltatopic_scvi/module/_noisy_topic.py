@@ -116,7 +116,7 @@ class NoisyTopicModule(TopicModule):
         self, layer: str, tensors: Tensors, theta: torch.Tensor, weights: dict[str, torch.Tensor]
     ) -> torch.Tensor:
         """A Gamma-Poisson draw, whose totals scatter around the cells' own."""
-        decoder = self.decoder(weights)
+        decoder = self.decoder(weights, tensors["measured"])
         rates = (decoder.frequencies(theta, tensors["batch"]) * self.depths(tensors, theta)[:, None]).cpu()
         if self.dispersion:
             shape = 1 / decoder.dispersions(theta).cpu()
@@ -133,7 +133,7 @@ class NoisyTopicModule(TopicModule):
     ) -> None:
         """Loadings from the clusters' shrunken log fold changes, and dispersions from the cells' moments."""
         cluster = clusters["counts"]
-        change = ((cluster.observed + 1) / (cluster.expected + 1)).log()
+        change = cluster.log_fold_changes()
         typical = change.mean(1, keepdim=True)
         self.loadings.copy_(change - typical)
         self.set_biases({"counts": cluster.frequencies.log() + typical.T})

@@ -11,8 +11,7 @@ from scipy.optimize import linear_sum_assignment, minimize_scalar
 from .._keys import SPLICED, UNSPLICED
 from ..data import Tensors
 from ..kernels import SparseCounts, dirichlet_multinomial, log_rates
-from ..nn import SpikeSlab
-from ..nn._named import Named
+from ..nn import Named, SpikeSlab
 from ._topic import ClusterCounts, TopicModule
 
 _EFFICIENCY = 0.7
@@ -68,9 +67,8 @@ class SparseTopicModule(TopicModule):
         self, layer: str, tensors: Tensors, theta: torch.Tensor, weights: dict[str, torch.Tensor]
     ) -> torch.Tensor:
         """A Dirichlet-multinomial draw. Pyro's and torch's samplers need equal totals, so numpy deals the counts."""
-        rates = (
-            log_rates(theta, weights[layer], self.layer_bias(layer), tensors["batch"]).exp().cpu().double()
-        )
+        bias = self.layer_bias(layer, tensors["measured"])
+        rates = log_rates(theta, weights[layer], bias, tensors["batch"]).exp().cpu().double()
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
         shares = rng.gamma(rates.numpy()) + np.finfo(float).tiny
         totals = tensors["counts"][layer].totals.round().long().cpu().numpy()
@@ -88,7 +86,7 @@ class SparseTopicModule(TopicModule):
         contrast = prior - prior.mean(0)
         if contrast.abs().max() < 1e-4:
             return labels
-        change = torch.stack([_log_fold_changes(cluster) for cluster in clusters.values()]).sum(0)
+        change = torch.stack([cluster.log_fold_changes() for cluster in clusters.values()]).sum(0)
         affinity = change.T @ (contrast / contrast.norm(dim=0).clamp_min(0.1))
         topic_of_cluster = linear_sum_assignment(affinity.cpu().numpy(), maximize=True)[1]
         return torch.from_numpy(topic_of_cluster).to(labels)[labels]
@@ -99,7 +97,7 @@ class SparseTopicModule(TopicModule):
         """Loadings from the clusters' shrunken log fold changes, and biases from the typical cluster."""
         changes, precisions, biases = {}, {}, {}
         for layer, cluster in clusters.items():
-            change = _log_fold_changes(cluster)
+            change = cluster.log_fold_changes()
             # Sparse loadings are relative to the typical topic, not to the average cell.
             typical = change.median(1, keepdim=True).values * cluster.expected.sum(1, keepdim=True).div(
                 self.n_topics
@@ -126,10 +124,6 @@ class SparseTopicModule(TopicModule):
                 tensors["counts"][layer], theta, weights[layer], bias, tensors["batch"]
             )
         self.set_biases(biases)
-
-
-def _log_fold_changes(cluster: ClusterCounts) -> torch.Tensor:
-    return ((cluster.observed + 1) / (cluster.expected + 1)).log()
 
 
 def _best_log_concentration(

@@ -26,6 +26,10 @@ class ClusterCounts(NamedTuple):
     frequencies: torch.Tensor
     """Batches x genes: each batch's gene frequencies in an average cluster."""
 
+    def log_fold_changes(self) -> torch.Tensor:
+        """Genes x clusters, shrunken by a pseudocount."""
+        return ((self.observed + 1) / (self.expected + 1)).log()
+
 
 class TopicModule(BaseModuleClass):
     """Cells are logistic-normal mixtures of topics. A subclass gives the loadings and the likelihood.

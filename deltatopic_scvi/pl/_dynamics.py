@@ -9,8 +9,7 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from scipy import sparse
 
-from .._keys import SPLICED, UNSPLICED, loadings_key
-from ..tl._dynamics_keys import FIELD_ARROWS, FIELD_POSITIONS
+from .._keys import FIELD_ARROWS, FIELD_POSITIONS, SPLICED, UNSPLICED, loadings_key
 from ..tl._inputs import Labels, as_groups, as_proportions, pick_topics, some
 from ..tl._pooling import pooled_counts
 from ..tl._vector_field import require_delta

@@ -6,9 +6,6 @@ from numpy.typing import NDArray
 from scipy import stats
 from statsmodels.nonparametric.smoothers_lowess import lowess
 
-MEANS_KEY, DISPERSIONS_KEY = "topic_means", "topic_dispersions"
-"""`varm`: NoisyTopic's genes x topics DataFrames."""
-
 _LEAST_FOR_TREND = 40
 
 

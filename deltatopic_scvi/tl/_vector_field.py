@@ -5,7 +5,7 @@ from anndata import AnnData
 from sklearn.utils.extmath import svd_flip
 
 from .. import _keys
-from ._dynamics_keys import FIELD_ARROWS, FIELD_POSITIONS
+from .._keys import FIELD_ARROWS, FIELD_POSITIONS
 from ._inputs import as_proportions, numeric_table, stored_components
 
 

@@ -51,7 +51,9 @@ class EpochBar(ProgressBar):
             self._bar.close()
         self._bar = None
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any, **_named: Any) -> None:
+        """Close the bar."""
+        self.on_train_end()
 
 
 class ResumePoint(Checkpoint):

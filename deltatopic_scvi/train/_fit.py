@@ -98,16 +98,14 @@ class TopicRunner(TrainRunner):
             point.check(torch.load(point.path, map_location="cpu", weights_only=True))
             self.ckpt_path = point.path
 
-    def __call__(self) -> bool:
-        """Train, and say whether the run came to its end."""
+    def __call__(self) -> None:
+        """Train."""
         plan, model = self.training_plan, self.model
         plan.n_obs_training, plan.n_obs_validation = self.data_splitter.n_train, self.data_splitter.n_val
         plan.continue_history(model.history_ or {})
         # Set now, so that a model saved by a callback has them.
-        model.train_indices, model.validation_indices = (
-            self.data_splitter.train_idx,
-            self.data_splitter.val_idx,
-        )
+        model.train_indices = self.data_splitter.train_idx
+        model.validation_indices = self.data_splitter.val_idx
         model.test_indices = self.data_splitter.test_idx
         try:
             with _quietly(), _ctrl_c_as_usual(), torch.random.fork_rng([]):
@@ -124,7 +122,6 @@ class TopicRunner(TrainRunner):
                 "The GPU ran out of memory. Pass a smaller `batch_size`, free the card of other work, or train with "
                 "`accelerator='cpu'`."
             ) from error
-        return True
 
     def _run_training_core(self) -> None:
         plan, model = self.training_plan, self.model

@@ -72,9 +72,9 @@ def test_batch_effects_in_the_layers_are_not_read_as_velocity():
 
 def test_more_training_renews_the_steady_state():
     model = fit(simulate_kinetics(200, 60), max_epochs=2)
-    before = model.steady_state_.numpy()
+    before = model._steady_state().numpy()
     model.train(max_epochs=5, enable_progress_bar=False)
-    assert not np.allclose(before, model.steady_state_.numpy())
+    assert not np.allclose(before, model._steady_state().numpy())
 
 
 def test_bad_requests_are_refused(model):
