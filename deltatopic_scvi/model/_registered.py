@@ -179,6 +179,8 @@ class RegisteredModel(BaseModelClass):
             adata = anndata.read_h5ad(data_path)
         model = cls._rebuild(saved, None if adata is False else adata)
         model.module.load_state_dict(saved.state)
+        if model.n_reference_batches_ is not None:
+            hold_reference(model.module, model.n_reference_batches_)
         model.to_device(_pick_device(accelerator, device))
         return model
 
@@ -196,8 +198,6 @@ class RegisteredModel(BaseModelClass):
         model = cls(adata, registry=registry, **attributes["init_params_"]["non_kwargs"])
         for name in attributes.keys() & cls._saved_attributes:
             setattr(model, name, attributes[name])
-        if model.n_reference_batches_ is not None:
-            hold_reference(model.module, model.n_reference_batches_)
         model.module.eval()
         return model
 
@@ -269,6 +269,8 @@ class RegisteredModel(BaseModelClass):
                 stacklevel=2,
             )
         start_batches(model.module, model._cells(None), n_old)
+        if not unfrozen:
+            hold_reference(model.module, n_old)
         return model
 
     @staticmethod

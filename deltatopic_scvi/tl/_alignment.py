@@ -29,7 +29,7 @@ class Fits:
 
     def central_fit(self) -> int:
         """The fit from which alignment reaches the tightest average."""
-        return int(np.argmax([self._align(self._everyone, fit)[1].sum() for fit in self._everyone]))
+        return int(np.argmax([self._align(self._everyone, fit)[1].sum() for fit in range(self.n_fits)]))
 
     def average(self, start: int) -> NDArray[np.floating]:
         """Cells x topics: the mean of the matched proportions, in the order of the fit `start`."""

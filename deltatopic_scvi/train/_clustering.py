@@ -3,7 +3,6 @@
 import torch
 
 _SPARE_CLUSTERS = 3
-_BATCH_ROUNDS = 2
 _CELLS_FOR_GAP = 3000
 _NOISE_MARGIN = 1.5
 
@@ -17,11 +16,12 @@ def cluster_across_batches(
     """
     if n_batches == 1:
         return cluster(points - points.mean(0), n_clusters)
-    points = min(_rough_corrections(points, batch, n_batches), key=lambda moved: _gap(moved, batch))
-    for _ in range(_BATCH_ROUNDS):
-        labels = cluster(points, n_clusters)
-        points = points - batch_shifts(points, labels, batch, n_clusters, n_batches)[batch]
-    return cluster(points, n_clusters)
+
+    def refined(moved: torch.Tensor) -> torch.Tensor:
+        return moved - batch_shifts(moved, cluster(moved, n_clusters), batch, n_clusters, n_batches)[batch]
+
+    candidates = map(refined, _rough_corrections(points, batch, n_batches))
+    return cluster(refined(min(candidates, key=lambda moved: _gap(moved, batch))), n_clusters)
 
 
 def _rough_corrections(points: torch.Tensor, batch: torch.Tensor, n_batches: int) -> list[torch.Tensor]:

@@ -10,28 +10,37 @@ from ..data import Cells, Tensors
 from ..kernels import sum_by_gene
 from ..module import TopicModule
 
-BATCH_PARAMETERS = ("batch_offsets", "encoder.batch_shifts")
-"""The parameters with one row a batch."""
-
+_BATCH_PARAMETERS = ("batch_offsets", "encoder.batch_shifts")
 _CELLS_A_BATCH = 4096
-_ROUNDS = 3
+_TETHER = 100.0
+_ROUNDS = 2
 _SHIFT_STEPS = 20
 
 
 def with_more_batches(state: dict[str, torch.Tensor], n_batches: int) -> dict[str, torch.Tensor]:
     """The weights with rows for new batches, each like the average of the old."""
     grown = dict(state)
-    for name in BATCH_PARAMETERS:
+    for name in _BATCH_PARAMETERS:
         old = state[name]
         grown[name] = torch.cat([old, old.mean(0).expand(n_batches - len(old), *old.shape[1:])])
     return grown
 
 
 def hold_reference(module: TopicModule, n_reference_batches: int) -> None:
-    """Leave nothing to train but the rows of the batches after the reference's."""
+    """Leave nothing to train but the rows of the batches after the reference's.
+
+    Their shifts are tied to where they are now. Left free, they would let the offsets absorb whatever the
+    batch's cells have in common, since the prior prefers every cell to be an even mixture.
+    """
     module.requires_grad_(False)
-    for name in BATCH_PARAMETERS if module.amortised else BATCH_PARAMETERS[:1]:
-        module.get_parameter(name).requires_grad_().register_hook(partial(_zero_rows, n_reference_batches))
+    learnt: list[torch.Tensor] = [module.batch_offsets]
+    if module.amortised:
+        shifts = module.encoder.batch_shifts.requires_grad_()
+        start = shifts.detach().clone()
+        shifts.register_hook(lambda gradient: gradient + _TETHER * (shifts.detach() - start.to(gradient)))
+        learnt.append(shifts)
+    for parameter in learnt:
+        parameter.requires_grad_().register_hook(partial(_zero_rows, n_reference_batches))
 
 
 def _zero_rows(n_rows: int, gradient: torch.Tensor) -> torch.Tensor:
@@ -55,7 +64,7 @@ def _start_batch(module: TopicModule, batch: int, chunks: list[Tensors]) -> None
     for _ in range(_ROUNDS):
         thetas = [module.proportions(chunk, weights, refine=True) for chunk in chunks]
         for index, layer in enumerate(module.layers):
-            observed, expected = 1.0, 1.0
+            observed = expected = torch.ones_like(module.bias[0])  # a pseudocount, which missing genes keep
             for chunk, theta in zip(chunks, thetas, strict=True):
                 counts = chunk["counts"][layer]
                 frequencies = module.frequencies(layer, theta, chunk["batch"], weights) * chunk["measured"]
