@@ -5,6 +5,7 @@ import torch
 _SPARE_CLUSTERS = 3
 _CELLS_FOR_GAP = 3000
 _NOISE_MARGIN = 1.5
+_CLEARLY_CLOSER = 0.95
 
 
 def cluster_across_batches(
@@ -20,8 +21,10 @@ def cluster_across_batches(
     def refined(moved: torch.Tensor) -> torch.Tensor:
         return moved - batch_shifts(moved, cluster(moved, n_clusters), batch, n_clusters, n_batches)[batch]
 
-    candidates = map(refined, _rough_corrections(points, batch, n_batches))
-    return cluster(refined(min(candidates, key=lambda moved: _gap(moved, batch))), n_clusters)
+    centred, cautious = map(refined, _rough_corrections(points, batch, n_batches))
+    # A batch of one type overlaps the others as well on a wrong type as on its own, so a tie goes to caution.
+    clearly_closer = _gap(centred, batch) < _CLEARLY_CLOSER * _gap(cautious, batch)
+    return cluster(refined(centred if clearly_closer else cautious), n_clusters)
 
 
 def _rough_corrections(points: torch.Tensor, batch: torch.Tensor, n_batches: int) -> list[torch.Tensor]:

@@ -10,8 +10,9 @@ from deltatopic_scvi.train._clustering import batch_shifts, cluster_across_batch
     ("holds", "along_types"),
     [([[0, 1, 2, 3], [0, 1, 2, 3], [0]], 0), ([[0, 1], [1, 2], [2, 3]], 0), ([[0, 1, 2, 3]] * 3, 1)],
 )
-def test_clusters_follow_types_whatever_the_batches_hold(holds, along_types):
-    torch.manual_seed(0)
+@pytest.mark.parametrize("seed", range(5))
+def test_clusters_follow_types_whatever_the_batches_hold(holds, along_types, seed):
+    torch.manual_seed(seed)
     kind = torch.cat([torch.tensor(kinds).repeat(240 // len(kinds)) for kinds in holds])
     batch, axes = torch.arange(3).repeat_interleave(240), 12 * torch.eye(16)
     points = axes[kind] + axes[8 + batch] + along_types * axes[batch] + torch.randn(720, 16)
