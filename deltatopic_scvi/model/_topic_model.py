@@ -15,11 +15,12 @@ from scvi import REGISTRY_KEYS
 from .. import _keys
 from ..data import Tensors, align_genes
 from ..pl import topic_colors
-from . import _differential, _predictive, _sharing
+from . import _differential, _predictive, _query, _sharing
 from ._inherited import MendedModel
 from ._settings import require_choice, require_count, require_positive
 
 MAX_TOPICS = 512
+_STABLE = 0.95
 
 
 class TopicModel(MendedModel):
@@ -36,6 +37,8 @@ class TopicModel(MendedModel):
     posterior_predictive_sample = _predictive.posterior_predictive_sample
     get_count_distribution = _predictive.get_count_distribution
     for_criticism = _predictive.for_criticism
+    load_query_data: Any = classmethod(_query.load_query_data)
+    prepare_query_anndata = staticmethod(_query.prepare_query_anndata)
     save_for_hub = _sharing.save_for_hub
     write_report = _sharing.write_report
 
@@ -271,6 +274,21 @@ class TopicModel(MendedModel):
             )
         )
         return float(scores.astype(float).mean()) if return_mean else scores
+
+    def get_topic_stability(self) -> pd.DataFrame:
+        """One row a topic of a model from `dt.tl.consensus`.
+
+        Returns
+        -------
+        `stability`, a cautious estimate of the correlation between the topic's proportions and its partner's
+        in a consensus of other seeds; `seed_correlation`, the mean correlation with its partner in single
+        fits; and `stable`, whether `stability` is at least 0.95.
+        """
+        if self.stability_ is None:
+            raise ValueError(
+                "Stability is measured over several seeds. Fit the model with `dt.tl.consensus`."
+            )
+        return self.stability_.assign(stable=self.stability_["stability"] >= _STABLE).rename_axis("topic")
 
     @abstractmethod
     def _gene_tables(self) -> dict[str, pd.DataFrame]:

@@ -104,6 +104,7 @@ class TrainableModel(RegisteredModel):
             self.module,
             from_data=not self.is_trained_,
             tolerance=tolerance if converge else None,
+            n_reference_batches=self.n_reference_batches_,
             **plan_kwargs,
         )
         runner = TopicRunner(

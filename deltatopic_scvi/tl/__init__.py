@@ -1,17 +1,21 @@
 """Analyses of topics, on AnnData and DataFrames from any topic model."""
 
 from ._consensus import consensus
+from ._direction import DirectionResult, direction_test
 from ._gsea import gsea
 from ._match import match_topics
 from ._select import TopicSelection, select_n_topics
 from ._summaries import marker_scores, topics_by_group
 from ._survival import SurvivalResult, survival
 from ._topic_summary import topic_summary
+from ._vector_field import vector_field
 
 __all__ = [
+    "DirectionResult",
     "SurvivalResult",
     "TopicSelection",
     "consensus",
+    "direction_test",
     "gsea",
     "marker_scores",
     "match_topics",
@@ -19,4 +23,5 @@ __all__ = [
     "survival",
     "topic_summary",
     "topics_by_group",
+    "vector_field",
 ]

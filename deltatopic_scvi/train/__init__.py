@@ -4,5 +4,15 @@ from ._clustering import k_means, nearest
 from ._fit import TopicRunner, needs_validation
 from ._minibatches import TopicSplitter
 from ._plan import TopicTrainingPlan
+from ._query import start_batches, with_more_batches
 
-__all__ = ["TopicRunner", "TopicSplitter", "TopicTrainingPlan", "k_means", "nearest", "needs_validation"]
+__all__ = [
+    "TopicRunner",
+    "TopicSplitter",
+    "TopicTrainingPlan",
+    "k_means",
+    "nearest",
+    "needs_validation",
+    "start_batches",
+    "with_more_batches",
+]

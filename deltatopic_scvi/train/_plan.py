@@ -13,6 +13,7 @@ from scvi.train import TrainingPlan
 
 from ..data import Tensors, move
 from ..module import TopicModule
+from ._query import Reference
 from ._schedule import Schedule
 from ._start import start_from_data
 
@@ -29,6 +30,8 @@ class TopicTrainingPlan(TrainingPlan):
     tolerance
         Training winds down when 100 steps, or an epoch if that is longer, improve the loss by less than this
         share of it. `None` runs all the epochs.
+    n_reference_batches
+        In a query model, the batches that stay fixed, as do the topics.
     lr
         The encoder's learning rate; the other parameters' rates scale with it.
     """
@@ -41,6 +44,7 @@ class TopicTrainingPlan(TrainingPlan):
         *,
         from_data: bool,
         tolerance: float | None,
+        n_reference_batches: int | None = None,
         lr: float = 0.01,
         eps: float = 1e-8,
         weight_decay: float = 0.0,
@@ -54,6 +58,11 @@ class TopicTrainingPlan(TrainingPlan):
         super().__init__(
             module, lr=lr, eps=eps, weight_decay=weight_decay, n_epochs_kl_warmup=n_epochs_kl_warmup, **kwargs
         )
+        if n_reference_batches is not None and weight_decay:
+            raise ValueError(
+                "`weight_decay` would change the reference's batches. Leave it at 0 for a query."
+            )
+        self._reference = None if n_reference_batches is None else Reference(module, n_reference_batches)
         self.needs_start = from_data
         self.schedule = Schedule(0, 0, tolerance)
         self.history: dict[str, dict[int, float]] = {}
@@ -119,6 +128,11 @@ class TopicTrainingPlan(TrainingPlan):
         super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        """Keep a query's reference as it is."""
+        if self._reference is not None:
+            self._reference.correct_gradients()
 
     def on_fit_start(self) -> None:
         """Start from the data, the same in every process."""

@@ -1,7 +1,5 @@
 """Adding batches to a trained module, whose topics stay as they are."""
 
-from functools import partial
-
 import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
@@ -26,25 +24,29 @@ def with_more_batches(state: dict[str, torch.Tensor], n_batches: int) -> dict[st
     return grown
 
 
-def hold_reference(module: TopicModule, n_reference_batches: int) -> None:
-    """Leave nothing to train but the rows of the batches after the reference's.
+class Reference:
+    """Holds a query model's topics and first `n_batches` batches still while the rest trains."""
 
-    Their shifts are tied to where they are now. Left free, they would let the offsets absorb whatever the
-    batch's cells have in common, since the prior prefers every cell to be an even mixture.
-    """
-    module.requires_grad_(False)
-    learnt: list[torch.Tensor] = [module.batch_offsets]
-    if module.amortised:
-        shifts = module.encoder.batch_shifts.requires_grad_()
-        start = shifts.detach().clone()
-        shifts.register_hook(lambda gradient: gradient + _TETHER * (shifts.detach() - start.to(gradient)))
-        learnt.append(shifts)
-    for parameter in learnt:
-        parameter.requires_grad_().register_hook(partial(_zero_rows, n_reference_batches))
+    def __init__(self, module: TopicModule, n_batches: int) -> None:
+        self._module, self._n_batches = module, n_batches
+        self._shifts = module.encoder.batch_shifts.detach().clone()
+        module.requires_grad_(False)
+        module.batch_offsets.requires_grad_()
+        module.encoder.batch_shifts.requires_grad_(module.amortised)
 
+    @torch.no_grad()
+    def correct_gradients(self) -> None:
+        """Clear those of the reference's batches, and tie the new shifts to their start.
 
-def _zero_rows(n_rows: int, gradient: torch.Tensor) -> torch.Tensor:
-    return torch.cat([torch.zeros_like(gradient[:n_rows]), gradient[n_rows:]])
+        Left free, the shifts would let the offsets absorb whatever a batch's cells have in common, since the
+        prior prefers every cell to be an even mixture.
+        """
+        shifts = self._module.encoder.batch_shifts
+        if shifts.grad is not None:
+            shifts.grad += _TETHER * (shifts - self._shifts.to(shifts))
+        for gradient in (shifts.grad, self._module.batch_offsets.grad):
+            if gradient is not None:
+                gradient[: self._n_batches] = 0
 
 
 def start_batches(module: TopicModule, cells: Cells, first: int) -> None:

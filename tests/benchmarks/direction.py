@@ -12,7 +12,7 @@ from sklearn.preprocessing import normalize
 
 from deltatopic_scvi import DeltaTopic
 from deltatopic_scvi.datasets import simulate, simulate_kinetics
-from deltatopic_scvi.tl._direction import direction_test
+from deltatopic_scvi.tl import direction_test
 from tests.reference import SHARED
 
 TRANSITIONS = [

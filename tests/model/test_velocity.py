@@ -9,8 +9,7 @@ from sklearn.preprocessing import normalize
 
 from deltatopic_scvi import DeltaTopic
 from deltatopic_scvi.datasets import simulate, simulate_kinetics
-from deltatopic_scvi.tl._direction import direction_test
-from deltatopic_scvi.tl._vector_field import vector_field
+from deltatopic_scvi.tl import direction_test, vector_field
 
 plt.switch_backend("Agg")
 

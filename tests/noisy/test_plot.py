@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from deltatopic_scvi.pl._noise import mean_dispersion
+from deltatopic_scvi.pl import mean_dispersion
 
 
 def points(*args, **kwargs):

@@ -4,9 +4,8 @@ import pytest
 from matplotlib.colors import to_hex
 
 from deltatopic_scvi.datasets import simulate
-from deltatopic_scvi.pl import topic_colors
-from deltatopic_scvi.pl._dynamics import spliced_unspliced, vector_field
-from deltatopic_scvi.tl._vector_field import vector_field as project
+from deltatopic_scvi.pl import spliced_unspliced, topic_colors, vector_field
+from deltatopic_scvi.tl import vector_field as project
 from tests.tl.dynamics import annotated_with_truth
 
 

@@ -6,8 +6,7 @@ import pytest
 from sklearn.decomposition import TruncatedSVD
 
 from deltatopic_scvi.datasets import simulate, simulate_kinetics
-from deltatopic_scvi.tl._direction import direction_test
-from deltatopic_scvi.tl._vector_field import vector_field
+from deltatopic_scvi.tl import direction_test, vector_field
 from tests.tl.dynamics import annotated_with_truth
 
 
