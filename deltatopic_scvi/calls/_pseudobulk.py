@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ..data import Cells, Tensors
+from ..data import Cells, Tensors, cells_in_cache
 from ..kernels import SparseCounts, log_rates
 from ..module import SparseTopicModule
 from ..train import k_means, nearest
@@ -11,7 +11,6 @@ from ..train import k_means, nearest
 _POOLS_A_TOPIC = 6
 _MIN_POOLS = 128
 _CELLS_TO_PLACE_POOLS = 8192
-_RATES_IN_CACHE = 2**21
 
 
 class Pools:
@@ -64,7 +63,7 @@ def pool_cells(module: SparseTopicModule, cells: Cells, weights: dict[str, torch
     for tensors in cells.chunks(rows, device):
         theta = proportions(tensors)
         pool = nearest(theta, centres)
-        step = max(_RATES_IN_CACHE // module.n_genes, 16) if device.type == "cpu" else len(theta)
+        step = cells_in_cache(module.n_genes, device)
         for layer, counts in tensors["counts"].items():
             bias, worth = module.layer_bias(layer, tensors["measured"]), torch.empty_like(counts.totals)
             for first in range(0, len(theta), step):

@@ -17,7 +17,7 @@ from ._matrix import CountMatrix
 Rows = NDArray[np.int64]
 
 _SAMPLE_RUN = 32
-_DENSE_VALUES_A_CHUNK = 2**24
+_DENSE_VALUES_A_CHUNK, _DENSE_VALUES_IN_CACHE = 2**24, 2**21
 
 
 class Tensors(TypedDict):
@@ -49,6 +49,11 @@ def move(tensors: Tensors, device: torch.device) -> Tensors:
         labels=to_device(tensors["labels"], device),
         measured=to_device(tensors["measured"], device),
     )
+
+
+def cells_in_cache(n_genes: int, device: torch.device) -> int:
+    """How many cells to work on at once, where each step makes a dense cells x genes array."""
+    return max((_DENSE_VALUES_IN_CACHE if device.type == "cpu" else _DENSE_VALUES_A_CHUNK) // n_genes, 16)
 
 
 class Cells:

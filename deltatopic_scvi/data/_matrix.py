@@ -1,12 +1,13 @@
 """One layer of counts, however it is stored, read as checked sparse rows."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from anndata import AnnData
-from anndata.abc import CSCDataset
+from anndata.abc import CSCDataset, CSRDataset
 from numpy.typing import NDArray
 from scipy import sparse
 
@@ -60,9 +61,11 @@ class CountMatrix:
         if rows is None:
             rows = np.arange(self._matrix.shape[0])
         ascending, places = np.unique(rows, return_inverse=True)
-        counts = self._checked(
-            sparse.vstack([self._read_run(run) for run in self._runs(ascending)], format="csr")
-        )
+        runs = self._runs(ascending)
+        if isinstance(self._matrix, CSRDataset):
+            counts = self._checked(self._read_stored_runs(ascending, runs))
+        else:
+            counts = self._checked(sparse.vstack([self._read_run(run) for run in runs], format="csr"))
         return counts if np.array_equal(ascending, rows) else counts.take(places)
 
     def _runs(self, rows: NDArray[np.int64]) -> list[NDArray[np.int64]]:
@@ -70,6 +73,27 @@ class CountMatrix:
         span = max(_DENSE_VALUES_AT_ONCE // self._matrix.shape[1], 1) if self._is_dense else _ROWS_AT_ONCE
         breaks = (np.diff(rows) > _ROWS_WORTH_SKIPPING) | (np.diff(rows // span) > 0)
         return np.split(rows, np.flatnonzero(breaks) + 1)
+
+    @cached_property
+    def _stored(self) -> tuple[NDArray[np.int64], Any, Any]:
+        group = self._matrix.group
+        return group["indptr"][:].astype(np.int64), group["indices"], group["data"]
+
+    def _read_stored_runs(self, rows: NDArray[np.int64], runs: list[NDArray[np.int64]]) -> sparse.csr_matrix:
+        """Straight from the file's three arrays, since anndata spends milliseconds on every slice."""
+        starts, *sources = self._stored
+        offsets = np.concatenate([[0], np.cumsum(starts[rows + 1] - starts[rows])])
+        genes, values, done = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.float32), 0
+        for run in runs:
+            bounds = starts[run[0] : run[-1] + 2]
+            parts = [source[int(bounds[0]) : int(bounds[-1])] for source in sources]
+            if len(run) < len(bounds) - 1:
+                wanted = np.repeat(np.isin(np.arange(run[0], run[-1] + 1), run), np.diff(bounds))
+                parts = [part[wanted] for part in parts]
+            place = slice(done, done + len(parts[0]))
+            genes[place], values[place] = parts
+            done = place.stop
+        return sparse.csr_matrix((values, genes, offsets), shape=(len(rows), self._matrix.shape[1]))
 
     def _read_run(self, rows: NDArray[np.int64]) -> sparse.csr_matrix:
         block = self._matrix[int(rows[0]) : int(rows[-1]) + 1]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from .._keys import SPLICED, UNSPLICED
-from ..data import Cells
+from ..data import Cells, cells_in_cache
 from ..module import TopicModule
 
 SCALES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -42,7 +42,7 @@ def fit_steady_state(module: TopicModule, cells: Cells) -> torch.Tensor:
     weights = module.weights()[0]
     rows = cells.sample(cells.rows(), _CELLS_FOR_STEADY_STATE, np.random.default_rng(0))
     products, squares = torch.zeros(2, module.n_genes, device=module.device)
-    for tensors in cells.chunks(rows, module.device):
+    for tensors in cells.chunks(rows, module.device, cells_in_cache(module.n_genes, module.device)):
         theta = module.proportions(tensors, weights, refine=False)
         spliced, unspliced = batch_free_frequencies(module, theta, weights)
         products += unspliced.mul_(spliced).sum(0)
