@@ -39,12 +39,5 @@ def copy_tutorials(app):
         (target / notebook.name).write_text(text, encoding="utf-8")
 
 
-def keep_colons(app, what, name, obj, options, lines):
-    """Napoleon takes the text before an attribute's first colon for its type, so give it an empty one."""
-    if what in {"attribute", "property"} and lines:
-        lines[0] = f": {lines[0]}"
-
-
 def setup(app):
-    app.connect("autodoc-process-docstring", keep_colons, priority=400)
     app.connect("builder-inited", copy_tutorials)
