@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 
 from ._pseudobulk import Pools
 
-_NEWTON_STEPS = 2
+_NEWTON_STEPS, _CONJUGATE_STEPS = 2, 16
 _MAX_NEWTON_MOVE = 1.5
 _BIAS_PRECISION = 1e-2
 
@@ -35,9 +35,8 @@ def layer_evidence(
     sizes = pools.sizes.clamp_min(1)
     worth = 1 / (1 + _extra_dispersion(observed, expected, sizes) * expected / sizes)
     observed, expected = observed * worth, expected * worth
-    design = pad(pools.theta, (0, 1), value=1.0)
+    design, pairs = pools.design
     size = design.shape[1]
-    pairs = (design[:, :, None] * design[:, None, :]).flatten(1)
     ridge = pad(1 / widened(slab_variance, trained[genes]), (0, 1), value=_BIAS_PRECISION)
     start = pad(trained[genes], (0, 1))
 
@@ -47,19 +46,32 @@ def layer_evidence(
     # The mode with every loading on, by Newton's method.
     move = torch.zeros_like(start)
     for _ in range(_NEWTON_STEPS):
-        hessian = (means(move) @ pairs).view(-1, size, size)
-        diagonal = hessian.diagonal(dim1=1, dim2=2)
-        diagonal += ridge + 1e-5 * diagonal
-        slope = (observed - means(move)) @ design - ridge * (start + move)
-        step = torch.cholesky_solve(slope[:, :, None], torch.linalg.cholesky_ex(hessian).L)[
-            :, :, 0
-        ].nan_to_num(0, 0, 0)
+        curvature = means(move)
+        step = _newton_step(
+            design, curvature, ridge, (observed - curvature) @ design - ridge * (start + move)
+        )
         move += step / ((step @ design.T).abs().amax(1, keepdim=True) / _MAX_NEWTON_MOVE).clamp_min(1)
     # Curvature two thirds of the way from the sparse fit to that mode gets their likelihood ratio right to
     # third order. At either end it would over- or understate the evidence of small counts.
     precision = (means(move * 2 / 3) @ pairs).view(-1, size, size)
     slope = (observed - means(move)) @ design
     return Evidence(precision, slope + (precision @ (start + move)[:, :, None])[:, :, 0])
+
+
+def _newton_step(
+    design: torch.Tensor, curvature: torch.Tensor, ridge: torch.Tensor, slope: torch.Tensor
+) -> torch.Tensor:
+    """Conjugate gradients on every gene at once, which spares forming and factorising their Hessians."""
+    diagonal = curvature @ design.square() + ridge
+    step, direction = torch.zeros_like(slope), slope / diagonal
+    size = (slope * direction).sum(1, keepdim=True)
+    for _ in range(_CONJUGATE_STEPS):
+        image = (curvature * (direction @ design.T)) @ design + ridge * direction
+        length = size / ((direction * image).sum(1, keepdim=True) + 1e-20)
+        step, slope = step + length * direction, slope - length * image
+        previous, size = size, (slope.square() / diagonal).sum(1, keepdim=True)
+        direction = slope / diagonal + size / (previous + 1e-20) * direction
+    return step.nan_to_num(0, 0, 0)
 
 
 def _extra_dispersion(observed: torch.Tensor, expected: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,10 @@
 """Cells pooled by their topic proportions, so that the later steps cost the same for any number of cells."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from ..data import Cells, Tensors, cells_in_cache
 from ..kernels import SparseCounts, log_rates
@@ -22,10 +25,12 @@ class Pools:
         self.sizes = centres.new_zeros(len(centres))
         self._theta_sums = torch.zeros_like(centres)
 
-    @property
-    def theta(self) -> torch.Tensor:
-        """Pools x topics: the mean proportions, weighted by depth."""
-        return self._theta_sums / self._theta_sums.sum(1, keepdim=True).clamp_min(1e-12)
+    @cached_property
+    def design(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Once all cells are in: each pool's mean proportions and a 1 for the bias, and their pairwise products."""
+        theta = self._theta_sums / self._theta_sums.sum(1, keepdim=True).clamp_min(1e-12)
+        design = pad(theta, (0, 1), value=1.0)
+        return design, (design[:, :, None] * design[:, None, :]).flatten(1)
 
     def add_expected(self, totals: torch.Tensor, rates: torch.Tensor, pool: torch.Tensor) -> torch.Tensor:
         """Add what some cells' Dirichlet rates predict, and return the worth of each cell's molecules."""

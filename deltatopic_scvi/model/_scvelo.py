@@ -30,7 +30,10 @@ def write_velocity(
             adata.layers[name] = values if places is None else values[:, places] * known
     adata.var[velocity_genes_key(key)] = known
     if "neighbors" not in adata.uns:
-        sc.pp.neighbors(adata, min(_N_NEIGHBORS, adata.n_obs - 1), use_rep=PROPORTIONS)
+        with warnings.catch_warnings():
+            # Its successor, `use`, doesn't exist before scanpy 1.13.
+            warnings.filterwarnings("ignore", ".*use_rep", FutureWarning)
+            sc.pp.neighbors(adata, min(_N_NEIGHBORS, adata.n_obs - 1), use_rep=PROPORTIONS)
     if importlib.util.find_spec("scvelo") is None:
         warnings.warn(
             "scVelo isn't installed, so the velocity graph that its plots need was not computed. "
@@ -38,9 +41,11 @@ def write_velocity(
             stacklevel=3,
         )
         return
-    import scvelo
+    # Importing scVelo turns off every warning in the process.
+    with warnings.catch_warnings():
+        import scvelo
 
-    scvelo.tl.velocity_graph(adata, vkey=key, n_jobs=1, show_progress_bar=False)
+        scvelo.tl.velocity_graph(adata, vkey=key, n_jobs=1, show_progress_bar=False)
 
 
 def _forget(adata: AnnData, key: str) -> None:

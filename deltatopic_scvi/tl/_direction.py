@@ -20,7 +20,7 @@ class DirectionResult(NamedTuple):
     """The result of :func:`direction_test`."""
 
     coherence: float
-    """The statistic over its mean in the permutations: about 1 without a direction."""
+    """The statistic over its mean in the permutations, about 1 without a direction."""
     pvalue: float
     n_genes: int
     """The genes with enough counts in both layers to take part."""

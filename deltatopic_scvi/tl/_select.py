@@ -30,7 +30,7 @@ class TopicSelection:
     inclusion_prior: float | None
     """The best π at that number, if any were tried."""
     table: pd.DataFrame
-    """One row a setting: the mean `gain` over seeds, its standard error `se`, and `recommended`."""
+    """One row a setting, with the mean `gain` over seeds, its standard error `se`, and `recommended`."""
     fits: pd.DataFrame
     """One row a fit, with its `seed` and `gain`."""
 

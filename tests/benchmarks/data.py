@@ -10,8 +10,8 @@ yardstick = load_yardstick()
 
 
 @cache
-def pancreas(seed=0):
-    return yardstick.split(anndata.read_h5ad(shared_path("data/pancreas.h5ad")), seed=seed)
+def pancreas():
+    return yardstick.split(anndata.read_h5ad(shared_path("data/pancreas.h5ad")))
 
 
 def gains(part, frequencies, prefix=""):

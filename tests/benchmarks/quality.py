@@ -73,7 +73,7 @@ def negative_binomial(seed):
 
 
 def held_out_pancreas(seed):
-    return model_gains(pancreas(seed), fit(pancreas(seed).train, seed))
+    return model_gains(pancreas(), fit(pancreas().train, seed))
 
 
 def pbmc(seed):
