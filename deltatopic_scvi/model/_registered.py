@@ -110,7 +110,7 @@ class RegisteredModel(BaseModelClass):
         save_anndata
             Whether to save the data too, as `adata.h5ad`, which `load` then finds.
         save_kwargs, anndata_write_kwargs
-            Passed to `torch.save` and `AnnData.write_h5ad`.
+            Passed to `torch.save` and `anndata.io.write_h5ad`.
         """
         folder = Path(dir_path)
         model_path, data_path = (
@@ -124,7 +124,8 @@ class RegisteredModel(BaseModelClass):
             _storage.write(partial_model, self._snapshot(), **(save_kwargs or {}))
             if save_anndata:
                 with _storage.replacing(data_path) as partial_data:
-                    self._data(None).write_h5ad(partial_data, **anndata_write_kwargs)
+                    # The method of that name would tie a backed AnnData to the temporary file.
+                    anndata.io.write_h5ad(partial_data, self._data(None), **anndata_write_kwargs)
 
     def _snapshot(self) -> _storage.Saved:
         attributes = {name: getattr(self, name) for name in self._saved_attributes}

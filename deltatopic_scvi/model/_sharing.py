@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from anndata import AnnData
-from scvi.hub import HubMetadata, HubModel
 
 from .._keys import layer_names
 from ..report import Report, check_options, settings_of
@@ -16,6 +15,8 @@ from ._settings import require_count, require_positive
 from ._storage import replacing
 
 if TYPE_CHECKING:
+    from scvi.hub import HubModel
+
     from ._topic_model import TopicModel
 
 _PACKAGE = "deltatopic_scvi"
@@ -63,10 +64,10 @@ def save_for_hub(
     license_info: str = "unknown",
     save_anndata: bool = False,
     overwrite: bool = False,
-) -> HubModel:
+) -> "HubModel":
     """Save the model with a card and metadata for `scvi.hub`, whose card helper knows only scvi's models.
 
-    Nothing is uploaded. It needs the package `huggingface_hub`.
+    Nothing is uploaded. It needs the packages `huggingface_hub` and `requests`.
 
     Parameters
     ----------
@@ -79,8 +80,9 @@ def save_for_hub(
     """
     try:
         from huggingface_hub import ModelCard, ModelCardData
+        from scvi.hub import HubMetadata, HubModel
     except ImportError as error:
-        raise ImportError("`scvi.hub` needs another package: pip install huggingface_hub") from error
+        raise ImportError("`scvi.hub` needs more: pip install huggingface_hub requests") from error
     self._require_trained()
     folder, name = Path(dir_path), type(self).__name__
     for file in _HUB_FILES:

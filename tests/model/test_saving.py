@@ -2,6 +2,7 @@ import pickle
 import signal
 from pathlib import Path
 
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
@@ -58,13 +59,22 @@ def test_models_saved_by_released_versions_give_their_results(folder):
     assert len(model.history["elbo_train"]) == 20
 
 
+def test_saving_backed_data_leaves_it_on_its_own_file(counts, tmp_path):
+    counts.write_h5ad(tmp_path / "counts.h5ad")
+    model = small.fit(anndata.read_h5ad(tmp_path / "counts.h5ad", backed="r"), dt.BALSAM)
+    model.save(tmp_path / "model", save_anndata=True)
+    assert model.adata.filename == tmp_path / "counts.h5ad"
+    loaded = dt.BALSAM.load(tmp_path / "model", accelerator="cpu")
+    np.testing.assert_array_equal(loaded.get_latent_representation(), model.get_latent_representation())
+
+
 def test_an_earlier_save_is_replaced_only_when_asked(trained, tmp_path):
     trained.save(tmp_path)
     with pytest.raises(ValueError, match="overwrite=True"):
         trained.save(tmp_path)
 
 
-@pytest.mark.parametrize("failing", ["torch.save", "anndata.AnnData.write_h5ad"])
+@pytest.mark.parametrize("failing", ["torch.save", "anndata.io.write_h5ad"])
 def test_a_failed_save_leaves_the_earlier_model(trained, counts, tmp_path, monkeypatch, failing):
     trained.save(tmp_path, save_anndata=True)
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
