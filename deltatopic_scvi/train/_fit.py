@@ -101,7 +101,6 @@ class TopicRunner(TrainRunner):
     def __call__(self) -> None:
         """Train."""
         plan, model = self.training_plan, self.model
-        plan.n_obs_training, plan.n_obs_validation = self.data_splitter.n_train, self.data_splitter.n_val
         plan.continue_history(model.history_ or {})
         # Set now, so that a model saved by a callback has them.
         model.train_indices = self.data_splitter.train_idx

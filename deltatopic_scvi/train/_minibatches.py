@@ -28,12 +28,10 @@ class Minibatches:
         self._cells, self._resident, self._seed, self._trainer = cells, resident, seed, trainer
         self._rows = np.sort(rows)
         n_processes = trainer.world_size
-        n_buffers = (
-            1 if resident is not None else -(-len(rows) // (n_processes * max(_BUFFER_CELLS, 4 * batch_size)))
-        )
-        self._n_buffers = n_buffers
+        buffer_cells = len(rows) if resident is not None else max(_BUFFER_CELLS, 4 * batch_size)
+        self._n_buffers = -(-len(rows) // (n_processes * buffer_cells))
         # Every process must take the same number of steps, each with at least one cell.
-        share = len(rows) // (n_buffers * n_processes)
+        share = len(rows) // (self._n_buffers * n_processes)
         if share == 0:
             raise ValueError(
                 f"{len(rows)} cells can't be shared among {n_processes} processes. Use fewer devices."
