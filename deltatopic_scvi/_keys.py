@@ -1,15 +1,33 @@
 """The names of everything that we read from or write to an AnnData."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from anndata import AnnData
 
 SPLICED = "spliced"
 UNSPLICED = "unspliced"
+AMBIGUOUS = "ambiguous"
+MATURE, NASCENT = "mature", "nascent"
+"""`layers`: kb-python's names for spliced and unspliced counts."""
+
+GENE_ID, GENE_SYMBOL = "gene_id", "gene_symbol"
+"""`var`: what the readers know of each gene's names."""
+
+SAMPLE = "sample"
+"""`obs`: the sample that each cell was read from."""
+
+ATTACHED = "layers_attached"
+"""`obs` and `var`: whether `attach_layers` found the cell or gene."""
 
 PROPORTIONS = "X_topics"
 """`obsm`: a cells x topics array whose rows sum to 1."""
 
 DOMINANT_TOPIC = "topic"
 """`obs`: each cell's largest topic, as a categorical over all topic names."""
+
+TOPIC_COLORS = f"{DOMINANT_TOPIC}_colors"
+"""`uns`: where scanpy looks for that column's colours."""
 
 TOPICS = "topics"
 """`uns`: `names`, the columns of the proportions, and `components`, the loadings in `varm`."""
@@ -35,6 +53,11 @@ def velocity_genes_key(key: str) -> str:
 def loadings_key(component: str) -> str:
     """`varm`: a genes x topics DataFrame of one component, such as `rho`."""
     return f"loadings_{component}"
+
+
+def registered_layers(setup_args: Mapping[str, Any]) -> list[str | None]:
+    """The layers of counts that `setup_anndata` was given, with None for `X`."""
+    return [layer for argument, layer in setup_args.items() if argument.endswith("layer")]
 
 
 def topic_names(n_topics: int) -> list[str]:

@@ -7,9 +7,8 @@ from typing import Any
 
 from anndata import AnnData
 
-from .._keys import SPLICED, UNSPLICED, layer_names
+from .._keys import ATTACHED, SAMPLE, SPLICED, UNSPLICED, layer_names
 from ..io import attach_layers, read_counts
-from ..io._names import ATTACHED, SAMPLE
 from ._folder import check_folder
 
 _CLASS_NAMES = {"deltatopic": "DeltaTopic", "balsam": "BALSAM", "noisytopic": "NoisyTopic"}

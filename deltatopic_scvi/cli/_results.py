@@ -1,6 +1,5 @@
 """Training a model and writing its results, for both commands."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from anndata import AnnData
 
 from .. import report
 from ..model import TopicModel
+from ..tl._refit import stopped_by_ctrl_c
 from . import _folder
 
 
@@ -30,12 +30,9 @@ def train_and_write(
     adata = model.adata
     report.check_options(adata, groupby, gene_symbols, gene_sets)
     with _folder.staged(out, overwrite=overwrite) as stage:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Training was interrupted")
+        with stopped_by_ctrl_c(model):
             model.train(**training)
-        model.save(stage / _folder.MODEL)
-        if model.trainer.interrupted:
-            raise KeyboardInterrupt
+            model.save(stage / _folder.MODEL)
         model.annotate()
         (adata if keep_counts else _without_counts(adata)).write_h5ad(stage / _folder.ANNOTATED)
         page = report.Report(

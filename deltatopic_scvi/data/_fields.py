@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scvi import REGISTRY_KEYS
 from scvi.data.fields import CategoricalObsField, LayerField
 
+from .._checks import require_column
 from .._keys import layer_names
 from ._genes import align_genes
 from ._matrix import CountMatrix
@@ -92,11 +93,7 @@ def category_codes(adata: AnnData, column: str | None, known: Any) -> NDArray[np
 def _as_text(adata: AnnData, column: str | None) -> pd.Categorical:
     if column is None:
         return pd.Categorical.from_codes(np.zeros(adata.n_obs, np.int8), pd.Index(["0"], dtype=object))
-    if column not in adata.obs:
-        raise ValueError(
-            f"`adata.obs` has no column {column!r}. Add it, or name one of {adata.obs.columns.tolist()}."
-        )
-    values = pd.Categorical(adata.obs[column]).remove_unused_categories()
+    values = pd.Categorical(require_column(adata.obs, column, "obs", ValueError)).remove_unused_categories()
     if values.isna().any():
         raise ValueError(
             f"`adata.obs[{column!r}]` is missing for {values.isna().sum()} cells. Fill it in, or drop those cells."

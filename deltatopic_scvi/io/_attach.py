@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from .._keys import SPLICED, UNSPLICED, layer_names
+from .._checks import require_column
+from .._keys import AMBIGUOUS, ATTACHED, SAMPLE, SPLICED, UNSPLICED, layer_names
 from ._builder import as_counts, select
 from ._matching import match_cells, match_genes
-from ._names import AMBIGUOUS, ATTACHED, SAMPLE
 from ._read import Paths, read_counts
 
 
@@ -72,8 +72,8 @@ def attach_layers(
     >>> attach_layers(adata, "sample.loom")
     >>> attach_layers(adata, {"tumour": "t.loom", "normal": "n.loom"}, sample_key="tissue")
     """
-    if sample_key is not None and sample_key not in adata.obs:
-        raise ValueError(f"sample_key {sample_key!r} is not among the obs columns {list(adata.obs)}.")
+    if sample_key is not None:
+        require_column(adata.obs, sample_key, "obs", ValueError)
     if not overwrite and (present := sorted({SPLICED, UNSPLICED, AMBIGUOUS} & set(adata.layers))):
         raise ValueError(f"adata already has the layers {present}. Pass overwrite=True to replace them.")
     source_keys = [sample_key, SAMPLE]

@@ -6,10 +6,10 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from .._keys import SPLICED, UNSPLICED
+from .._keys import MATURE, NASCENT, SAMPLE, SPLICED, UNSPLICED
 from ._builder import CHUNK_VALUES, CountsBuilder
+from ._genes import ID_COLUMNS, SYMBOL_COLUMNS, gene_table
 from ._limits import MAX_LOOM_ENTRIES, MAX_VALUES, check_limit, check_shape
-from ._names import ID_COLUMNS, MATURE, NASCENT, SAMPLE, SYMBOL_COLUMNS, gene_table
 
 _CELL_COLUMNS = ("CellID", "obs_names", "barcode")
 _VELOCYTO_CELL = r"^(?P<sample>.*):(?P<barcode>[ACGTN]+)(?:x|-1)?$"

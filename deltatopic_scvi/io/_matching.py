@@ -7,7 +7,9 @@ import pandas as pd
 from anndata import AnnData
 from numpy.typing import NDArray
 
-from ._names import ID_COLUMNS, SYMBOL_COLUMNS, examples
+from .._checks import some
+from .._inputs import without_ensembl_version
+from ._genes import ID_COLUMNS, SYMBOL_COLUMNS
 
 # Split-pool and inDrop barcodes come in several runs of bases.
 _BASES = re.compile(r"[ACGTN]{6,}(?:[-_+][ACGTN]{6,})*")
@@ -44,7 +46,7 @@ def _cell_table(adata: AnnData, sample_key: str | None, side: str) -> pd.DataFra
     if repeated.any():
         raise ValueError(
             f"{side} has the same barcode more than once within what looks like one sample "
-            f"({examples(adata.obs_names[repeated])}), so matches would be ambiguous. {_NAME_THE_SAMPLES}"
+            f"({some(adata.obs_names[repeated])}), so matches would be ambiguous. {_NAME_THE_SAMPLES}"
         )
     return table.reset_index(names="position")
 
@@ -70,8 +72,8 @@ def match_cells(
     ]
     if not pairs:
         raise ValueError(
-            f"Only {hits['position'].nunique():,} of {adata.n_obs:,} cells ({examples(adata.obs_names)}) are "
-            f"in the source ({examples(source.obs_names)}), too few for the same sample. Check the path."
+            f"Only {hits['position'].nunique():,} of {adata.n_obs:,} cells ({some(adata.obs_names)}) are "
+            f"in the source ({some(source.obs_names)}), too few for the same sample. Check the path."
         )
     # Cell Ranger ends every lone sample's barcodes in -1, so that alone names nothing.
     names_count = source_key is not None or list(their_sizes.index) not in ([""], ["1"])
@@ -104,9 +106,7 @@ def _spellings(var: pd.DataFrame) -> list[pd.Index]:
     """Every way in which `var` names its genes, ids first and without Ensembl's version."""
     columns = [*(var[key] for key in ID_COLUMNS if key in var), var.index]
     columns += [var[key] for key in SYMBOL_COLUMNS if key in var]
-    return [
-        pd.Index(names).astype(str).str.replace(r"^(ENS\w+)\.\d+$", r"\1", regex=True) for names in columns
-    ]
+    return [without_ensembl_version(pd.Index(names).astype(str)) for names in columns]
 
 
 def _unique_matches(ours: pd.Index, theirs: pd.Index) -> NDArray[np.intp]:
@@ -124,8 +124,8 @@ def match_genes(adata: AnnData, source: AnnData) -> NDArray[np.intp]:
     positions = max(matches, key=lambda positions: (positions >= 0).sum())
     if (n_matched := (positions >= 0).sum()) < _MIN_SHARE * min(adata.n_vars, source.n_vars):
         raise ValueError(
-            f"Only {n_matched:,} of {adata.n_vars:,} genes ({examples(adata.var_names)}) are in the source "
-            f"({examples(source.var_names)}). Put names of the source's kind in adata.var['gene_id'] or "
+            f"Only {n_matched:,} of {adata.n_vars:,} genes ({some(adata.var_names)}) are in the source "
+            f"({some(source.var_names)}). Put names of the source's kind in adata.var['gene_id'] or "
             "adata.var['gene_symbol']."
         )
     return positions

@@ -17,9 +17,9 @@ import pandas as pd
 from anndata import AnnData
 from numpy.typing import NDArray
 
+from .._checks import some
 from ._builder import CHUNK_VALUES, CountsBuilder
 from ._limits import MAX_VALUES, check_limit, check_shape
-from ._names import examples
 
 _MAX_HEADER_LINE = 2**16
 
@@ -43,7 +43,7 @@ def read_table(path: Path) -> pd.DataFrame:
         table = table[table[0] != ""]
         # Symbols may hold these signs, but the ids and barcodes in the first column don't.
         if len(table) and table[0].head(100).str.contains("[,;| ]").all() and table.shape[1] == 1:
-            raise ValueError(f"its columns must be separated by tabs, unlike {examples(table[0].head(1))}")
+            raise ValueError(f"its columns must be separated by tabs, unlike {some(table[0].head(1))}")
     return table
 
 
@@ -125,8 +125,8 @@ class MatrixFile:
         if (n_cells, n_columns) != (len(self.barcodes), n_blocks * len(self.genes)):
             raise ValueError(
                 f"{self.path} has {n_cells:,} cells and {n_columns // n_blocks:,} genes, but the lists "
-                f"beside it name {len(self.barcodes):,} barcodes ({examples(self.barcodes)}) and "
-                f"{len(self.genes):,} genes ({examples(self.genes)}). They must come from the same run "
+                f"beside it name {len(self.barcodes):,} barcodes ({some(self.barcodes)}) and "
+                f"{len(self.genes):,} genes ({some(self.genes)}). They must come from the same run "
                 "and have no header line."
             )
 
@@ -137,7 +137,7 @@ class MatrixFile:
             if not names.is_unique:
                 raise ValueError(
                     f"Cannot join {self.path} to the other layers, since its folder's lists repeat "
-                    f"{examples(names[names.duplicated()])}. Use the lists that the quantifier wrote."
+                    f"{some(names[names.duplicated()])}. Use the lists that the quantifier wrote."
                 )
         return wanted.get_indexer(own)
 

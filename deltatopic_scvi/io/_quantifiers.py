@@ -7,9 +7,10 @@ from pathlib import Path
 import pandas as pd
 from anndata import AnnData
 
-from .._keys import SPLICED, UNSPLICED
+from .._checks import some
+from .._keys import AMBIGUOUS, MATURE, NASCENT, SPLICED, UNSPLICED
+from ._genes import gene_table
 from ._mtx import MatrixFile, join_files, read_names, read_shape, read_table
-from ._names import AMBIGUOUS, MATURE, NASCENT, examples, gene_table
 
 _THREE_LAYERS = (SPLICED, UNSPLICED, AMBIGUOUS)
 
@@ -85,7 +86,7 @@ def _starsolo(output: Output) -> _Layout:
     path = output.require("features.tsv", "genes.tsv")
     features = read_table(path).set_index(0).rename_axis(None)
     if not features.index.is_unique:
-        repeated = examples(features.index[features.index.duplicated()].unique())
+        repeated = some(features.index[features.index.duplicated()].unique())
         raise ValueError(f"{path} must have unique gene ids in its first column, but repeats {repeated}.")
     contents: dict[str, tuple[str, ...]] = {"matrix.mtx": _THREE_LAYERS}
     if output.marker != "matrix.mtx":
@@ -107,7 +108,7 @@ def _alevin_fry(output: Output) -> _Layout:
         len(names) == n_genes or names[n_genes:].equals((genes + "-U").append(genes + "-A"))
     ):
         raise ValueError(
-            f"{path} is not in alevin-fry's USA mode: its columns ({examples(names)}) are not every gene's "
+            f"{path} is not in alevin-fry's USA mode: its columns ({some(names)}) are not every gene's "
             "spliced, then -U, then -A counts. Quantify against a splici or spliceu index with a "
             "three-column transcript-to-gene map."
         )

@@ -7,10 +7,10 @@ from typing import Any, Literal, get_args
 
 from anndata import AnnData
 
-from .._keys import SPLICED, UNSPLICED
+from .._checks import require_choice
+from .._keys import AMBIGUOUS, MATURE, NASCENT, SAMPLE, SPLICED, UNSPLICED
 from ._builder import as_counts
 from ._locate import locate
-from ._names import AMBIGUOUS, MATURE, NASCENT, SAMPLE
 from ._samples import Join, concatenate, name_samples
 from ._stores import CONVERT_FIRST, read_store
 
@@ -66,13 +66,9 @@ def read_counts(
     >>> adata = read_counts("sample.loom")
     >>> adata = read_counts({"tumour": "run1/Solo.out", "normal": "run2/Solo.out"})
     """
-    for name, value, choices in (
-        ("ambiguous", ambiguous, Ambiguous),
-        ("var_names", var_names, VarNames),
-        ("join", join, Join),
-    ):
-        if value not in get_args(choices):
-            raise ValueError(f"{name} must be one of {get_args(choices)}, not {value!r}.")
+    require_choice("ambiguous", ambiguous, get_args(Ambiguous))
+    require_choice("var_names", var_names, get_args(VarNames))
+    require_choice("join", join, get_args(Join))
     options: dict[str, Any] = {
         "ambiguous": ambiguous,
         "filtered": filtered,

@@ -11,9 +11,9 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from .._checks import some
 from .._keys import SPLICED, UNSPLICED, layer_names
 from ._builder import as_counts, select
-from ._names import examples
 
 Join = Literal["exact", "inner", "outer"]
 _EXTENSIONS = (".gz", ".h5ad", ".loom", ".zarr")
@@ -75,13 +75,13 @@ def _join_genes(tables: Mapping[str, pd.DataFrame], join: Join) -> pd.DataFrame:
         shared, new = var.index.isin(table.index), ~table.index.isin(var.index)
         if not shared.any():
             raise ValueError(
-                f"Samples {first!r} ({examples(var.index)}) and {name!r} ({examples(table.index)}) share no "
+                f"Samples {first!r} ({some(var.index)}) and {name!r} ({some(table.index)}) share no "
                 "gene. Name the genes alike in both; var_names='id' does so for quantifiers' output."
             )
         if join == "exact" and (new.any() or not shared.all()):
             odd = var.index[~shared].append(table.index[new])
             raise ValueError(
-                f"{len(odd):,} genes, such as {examples(odd)}, are in only one of samples {first!r} and "
+                f"{len(odd):,} genes, such as {some(odd)}, are in only one of samples {first!r} and "
                 f"{name!r}. Pass join='inner' to drop them, or join='outer' if absent means a count of zero."
             )
         var = pd.concat([var, table[new]]) if join == "outer" and new.any() else var

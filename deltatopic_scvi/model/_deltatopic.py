@@ -9,12 +9,12 @@ import torch
 from anndata import AnnData
 from numpy.typing import ArrayLike, NDArray
 
+from .._checks import require_choice
 from .._keys import PROPORTIONS, SMOOTH_LAYERS, SPLICED, UNSPLICED, VELOCITY
 from ..data import Cells, Tensors, align_genes
 from ..module import DeltaTopicModule
 from ._prior import DEFAULT_INCLUSION_PRIOR
 from ._scvelo import write_velocity
-from ._settings import require_choice
 from ._sparse_model import SparseTopicModel
 from ._velocity import SCALES, batch_free_frequencies, fit_steady_state, velocity
 
@@ -160,9 +160,8 @@ class DeltaTopic(SparseTopicModel):
         refine
             As in `get_latent_representation`.
         """
-        adata, arguments = self._data(adata), self.registry_["setup_args"]
-        counts = [arguments[argument] for argument in self._layer_arguments.values()]
-        if key in (*counts, *SMOOTH_LAYERS, *SMOOTH_LAYERS.values()):
+        adata = self._data(adata)
+        if key in (*self._layer_keys().values(), *SMOOTH_LAYERS, *SMOOTH_LAYERS.values()):
             raise ValueError(f"`key={key!r}` would overwrite a layer of expression. Choose another name.")
         self.annotate(adata, refine=refine)
         theta = torch.from_numpy(np.asarray(adata.obsm[PROPORTIONS])).to(self.device)

@@ -15,11 +15,11 @@ from scvi.data.fields import LayerField
 from scvi.model.base import DifferentialComputation
 from scvi.utils import track
 
+from .._checks import require_choice, require_count, require_positive
+from .._inputs import as_groups
 from ..calls import q_values
 from ..data import Cells, Rows, Tensors
-from ..tl._inputs import as_groups
 from ._predictive import perturb, spreads
-from ._settings import require_choice, require_count, require_positive
 
 if TYPE_CHECKING:
     from ._topic_model import TopicModel

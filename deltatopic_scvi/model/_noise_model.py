@@ -7,12 +7,12 @@ import pandas as pd
 import torch
 from anndata import AnnData
 
+from .._checks import require_choice, require_positive
 from .._keys import DISPERSIONS, MEANS
-from ..data import Cells, align_genes
+from ..data import Cells
 from ..module import NoisyTopicModule, finish_fit
 from ..tl._noise import differential_noise
 from ._ranking import top_genes
-from ._settings import require_choice, require_positive
 from ._topic_model import TopicModel
 
 
@@ -22,24 +22,23 @@ class NoiseModel(TopicModel):
     module: NoisyTopicModule
 
     def _summarise_genes(self, cells: Cells) -> dict[str, torch.Tensor]:
+        if not self._holds_training_data():
+            raise ValueError(
+                "This model was saved midway through training, and its last steps need the cells that it was "
+                "trained on. Load it with those."
+            )
         return finish_fit(self.module, cells, np.sort(cells.rows(self.train_indices)))
-
-    def _finished(self) -> NoisyTopicModule:
-        """The module. One saved by a callback midway gets its last steps first, if the data is at hand."""
-        self._require_trained()
-        if self.adata is not None:
-            self._gene_results()
-        return self.module
 
     def get_topic_means(self) -> pd.DataFrame:
         """Genes x topics: μ, a gene's expected counts over the cell's total, in a cell of one topic alone."""
-        return self._table(self._finished().topic_means())
+        self._require_trained()
+        return self._table(self.module.topic_means())
 
     def get_dispersions(self) -> pd.DataFrame:
         """Genes x topics: φ, the squared coefficient of variation of true expression; 0 for plain Poisson."""
-        module = self._finished()
-        pure = torch.eye(self.n_topics).to(module.bias)
-        return self._table(module.decoder(self._weights()).dispersions(pure).T)
+        self._require_trained()
+        pure = torch.eye(self.n_topics).to(self.module.bias)
+        return self._table(self.module.decoder(self._weights()).dispersions(pure).T)
 
     def get_expression_variance(self) -> pd.DataFrame:
         """Genes x topics: μ²φ, the variance of true expression among cells of one topic alone."""
@@ -47,7 +46,8 @@ class NoiseModel(TopicModel):
 
     def get_loadings(self) -> pd.DataFrame:
         """Genes x topics: the natural-log fold change of each topic's μ over the topics' geometric mean."""
-        folds = self._finished().log_folds()
+        self._require_trained()
+        folds = self.module.log_folds()
         return self._table(folds - folds.mean(1, keepdim=True))
 
     def get_top_genes(self, n_genes: int = 10, *, direction: str = "up") -> pd.DataFrame:
@@ -117,9 +117,7 @@ class NoiseModel(TopicModel):
 
         Beside what the other models write, `varm` gets `"topic_means"` and `"topic_dispersions"`.
         """
-        adata = self._data(adata)
-        tables = {MEANS: self.get_topic_means(), DISPERSIONS: self.get_dispersions()}
         super().annotate(adata, refine=refine)
-        places = align_genes(self.genes, adata.var_names, warn=False)
-        for key, table in tables.items():
-            adata.varm[key] = table.reset_index(drop=True).reindex(places).set_axis(adata.var_names)
+        self._write_tables(
+            self._data(adata), {MEANS: self.get_topic_means(), DISPERSIONS: self.get_dispersions()}
+        )

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 from anndata import AnnData
 from scvi import REGISTRY_KEYS
 
+from .._checks import require_choice, require_count
 from .._keys import topic_names
 from ..module import ClusterModule, ConditionModule, NoisyTopicModule
 from ._noise_model import NoiseModel
-from ._settings import require_choice, require_count
 from ._topic_model import MAX_TOPICS
 
 DEFAULT_N_TOPICS = 10

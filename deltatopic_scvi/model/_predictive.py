@@ -12,10 +12,9 @@ from anndata import AnnData
 from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import csr_matrix, vstack
 
+from .._checks import require_count
 from ..data import Tensors, align_genes
-from ..kernels import log_rates
-from ..module import NoisyTopicModule, TopicModule
-from ._settings import require_count
+from ..module import TopicModule
 
 if TYPE_CHECKING:
     from ._topic_model import TopicModel
@@ -103,25 +102,12 @@ def get_count_distribution(
     name, weights, module = self._layer(layer), self._weights(), self.module
 
     def parameters(cells: Tensors) -> torch.Tensor:
-        theta, batch = module.proportions(cells, weights, refine=True), cells["batch"]
-        if isinstance(module, NoisyTopicModule):
-            decoder = module.decoder(weights, cells["measured"])
-            means = decoder.frequencies(theta, batch) * module.depths(cells, theta)[:, None]
-            pair = means, decoder.dispersions(theta)
-        else:
-            rates = log_rates(theta, weights[name], module.layer_bias(name, cells["measured"]), batch).exp()
-            pair = rates, cells["counts"][name].totals[:, None]
+        pair = module.count_parameters(name, cells, module.proportions(cells, weights, refine=True), weights)
         return torch.stack(torch.broadcast_tensors(*pair), 1)
 
     first, second = torch.from_numpy(self._per_cell(parameters, adata, indices, None)[0]).double().unbind(1)
-    first = first.clamp_min(
-        torch.finfo(torch.float32).tiny
-    )  # empty cells and missing genes; Pyro needs more than 0
-    if not isinstance(module, NoisyTopicModule):
-        return pyro.distributions.DirichletMultinomial(first, second[:, 0].round())
-    if module.dispersion is None:
-        return pyro.distributions.Poisson(first).to_event(1)
-    return pyro.distributions.GammaPoisson(1 / second, 1 / (second * first)).to_event(1)
+    # Empty cells and missing genes give 0, and Pyro needs more.
+    return module.count_distribution(first.clamp_min(torch.finfo(torch.float32).tiny), second)
 
 
 def for_criticism(self: "TopicModel", layer: str | None = None, *, min_counts: int = 10) -> "LayerView":

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import torch
 
+from .._checks import require_positive
 from .._keys import topic_names
-from ._settings import require_positive
 
 DEFAULT_INCLUSION_PRIOR = 0.1
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from ._settings import require_choice, require_count
+from .._checks import require_choice, require_count
 
 
 def top_genes(loadings: pd.DataFrame, n_genes: int, direction: str) -> pd.DataFrame:

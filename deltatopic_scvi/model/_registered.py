@@ -1,6 +1,7 @@
 """What ties a model to its data and its file: registration, reading cells, saving and loading."""
 
 import os
+from abc import abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,6 +14,7 @@ from scvi import REGISTRY_KEYS
 from scvi.data import AnnDataManager
 from scvi.model.base import BaseModelClass
 
+from .._checks import require_new
 from ..data import CategoryField, Cells, CountsField, category_codes
 from ..module import TopicModule
 from . import _storage
@@ -30,9 +32,10 @@ class RegisteredModel(BaseModelClass):
 
     _saved_attributes: ClassVar[tuple[str, ...]] = (
         "init_params_", "registry_", "is_trained_", "history_", "train_indices_", "validation_indices_",
-        "test_indices_", "stability_", "n_reference_batches_",
+        "test_indices_", "stability_", "n_reference_batches_", "gene_results_",
     )  # fmt: skip
 
+    gene_results_: dict[str, torch.Tensor] | None = None
     stability_: pd.DataFrame | None = None
     """Set by `dt.tl.consensus`."""
 
@@ -78,15 +81,39 @@ class RegisteredModel(BaseModelClass):
             raise ValueError("The model was loaded without its data. Pass `adata` here, or to `load`.")
         return adata
 
+    def _layer_keys(self) -> dict[str, str | None]:
+        """For each of the module's layers, its key in `adata.layers`, or None for `X`."""
+        return {name: self.get_setup_arg(argument) for name, argument in self._layer_arguments.items()}
+
     def _cells(self, adata: AnnData | None) -> Cells:
         """The cells of `adata`, by default the model's own, read as `setup_anndata` was told to."""
         adata, arguments = self._data(adata), self.registry_["setup_args"]
-        layers = {layer: arguments[self._layer_arguments[layer]] for layer in self.module.layers}
+        layers = {layer: self._layer_keys()[layer] for layer in self.module.layers}
         batch, labels = (
             category_codes(adata, arguments.get(argument), self._categories(key))
             for key, argument in _CATEGORY_ARGUMENTS.items()
         )
         return Cells(adata, layers, self.genes, batch, labels)
+
+    @abstractmethod
+    def _summarise_genes(self, cells: Cells) -> dict[str, torch.Tensor]:
+        """What the getters need to know of the training counts, which is saved with the model."""
+
+    def _gene_results(self) -> dict[str, torch.Tensor]:
+        self._require_trained()
+        if self.gene_results_ is None:
+            self.gene_results_ = self._summarise_genes(self._cells(None))
+        return self.gene_results_
+
+    def _holds_training_data(self) -> bool:
+        """Whether the attached data has as many cells as were split for training."""
+        split = (self.train_indices, self.validation_indices, self.test_indices)
+        return self.adata is not None and self.adata.n_obs == sum(
+            len(part) for part in split if part is not None
+        )
+
+    def _require_trained(self) -> None:
+        self._check_if_trained(warn=False, message="The model isn't trained yet. Call `train()` first.")
 
     def save(
         self,
@@ -117,8 +144,7 @@ class RegisteredModel(BaseModelClass):
             folder / f"{prefix or ''}{name}" for name in (_storage.MODEL_FILE, _storage.DATA_FILE)
         )
         for path in [model_path, data_path][: 1 + save_anndata]:
-            if path.exists() and not overwrite:
-                raise ValueError(f"{path} already exists. Pass `overwrite=True`, or choose another folder.")
+            require_new(path, overwrite)
         folder.mkdir(parents=True, exist_ok=True)
         with _storage.replacing(model_path) as partial_model:
             _storage.write(partial_model, self._snapshot(), **(save_kwargs or {}))
@@ -161,6 +187,9 @@ class RegisteredModel(BaseModelClass):
         model = cls._rebuild(saved, None if adata is False else adata)
         model.module.load_state_dict(saved.state)
         model.to_device(pick_device(accelerator, device))
+        # A model that a callback saved midway lacks them, and NoisyTopic's topics move as they are worked out.
+        if model.is_trained_ and model._holds_training_data():
+            model._gene_results()
         return model
 
     @classmethod

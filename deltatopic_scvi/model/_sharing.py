@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from anndata import AnnData
 
+from .._checks import require_count, require_new, require_positive
 from .._keys import layer_names
 from ..report import Report, check_options, settings_of
 from ..tl._gene_sets import GeneSets
-from ._settings import require_count, require_positive
 from ._storage import replacing
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def save_for_hub(
     self._require_trained()
     folder, name = Path(dir_path), type(self).__name__
     for file in _HUB_FILES:
-        _require_new(folder / file, overwrite)
+        require_new(folder / file, overwrite)
     versions = {"scvi_version": version("scvi-tools"), "anndata_version": version("anndata")}
     tags = ["biology", "single-cell", *(f"{k}:{v}" for k, v in ({"model_cls_name": name} | versions).items())]
     components = list(self._gene_tables())
@@ -150,7 +150,7 @@ def write_report(
     path, adata = Path(path).expanduser(), self._data(adata)
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
-    _require_new(path, overwrite)
+    require_new(path, overwrite)
     check_options(adata, groupby, gene_symbols)
     layers = {name: adata.layers[name] for name in layer_names(adata) if name in self._layer_keys().values()}
     counts = adata.X if None in self._layer_keys().values() else None
@@ -161,8 +161,3 @@ def write_report(
     with replacing(path) as partial:
         partial.write_text(page.html(title=title, n_genes=n_genes), encoding="utf-8")
     return path
-
-
-def _require_new(path: Path, overwrite: bool) -> None:
-    if path.exists() and not overwrite:
-        raise ValueError(f"{path} already exists. Pass `overwrite=True`, or choose another place.")

@@ -7,12 +7,12 @@ import pandas as pd
 import torch
 from anndata import AnnData
 
+from .._checks import require_choice, require_count, require_positive
 from ..calls import calibrate, q_values
 from ..data import Cells
 from ..module import SparseTopicModule
 from ._prior import inclusion_priors
 from ._ranking import top_genes
-from ._settings import require_choice, require_count, require_positive
 from ._topic_model import TopicModel
 
 

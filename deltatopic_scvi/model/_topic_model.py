@@ -13,14 +13,14 @@ from numpy.typing import ArrayLike, NDArray
 from scvi import REGISTRY_KEYS
 
 from .. import _keys
+from .._checks import require_choice, require_count, require_positive
 from ..data import Tensors, align_genes
 from ..pl import topic_colors
+from ..tl._alignment import STABLE
 from . import _differential, _predictive, _query, _sharing
 from ._inherited import MendedModel
-from ._settings import require_choice, require_count, require_positive
 
 MAX_TOPICS = 512
-_STABLE = 0.95
 
 
 class TopicModel(MendedModel):
@@ -59,9 +59,8 @@ class TopicModel(MendedModel):
     @property
     def summary_string(self) -> str:
         """The model in one line."""
-        epochs = len((self.history_ or {}).get("elbo_train", ()))
         batches = f", {self.module.n_batches} batches" if self.module.n_batches > 1 else ""
-        state = f"trained for {epochs} epochs" if self.is_trained_ else "not trained"
+        state = f"trained for {self._n_epochs()} epochs" if self.is_trained_ else "not trained"
         return f"{type(self).__name__}: {self.n_topics} topics, {self.module.n_genes} genes{batches}; {state}"
 
     def __repr__(self) -> str:
@@ -70,11 +69,9 @@ class TopicModel(MendedModel):
     def _validate_anndata(self, adata: AnnData | None = None, copy_if_view: bool = True) -> AnnData:
         """`scvi.criticism` compares our draws with the `X` of what this returns, so it must be counts."""
         adata = super()._validate_anndata(self._data(adata), copy_if_view)
-        return (
-            adata
-            if self._cells(adata).on_disk
-            else _predictive.with_counts_in_x(self, adata, self._layer(None))
-        )
+        if self._cells(adata).on_disk:
+            return adata
+        return _predictive.with_counts_in_x(self, adata, self._layer(None))
 
     def _per_cell(
         self,
@@ -125,10 +122,6 @@ class TopicModel(MendedModel):
         return self._per_cell(
             lambda cells: self.module.proportions(cells, weights, refine=refine), adata, indices, batch_size
         )[0]
-
-    def _layer_keys(self) -> dict[str, str | None]:
-        """For each of the module's layers, its key in `adata.layers`, or None for `X`."""
-        return {name: self.get_setup_arg(argument) for name, argument in self._layer_arguments.items()}
 
     def _batch_code(self, batch: Any) -> int | None:
         if batch is None:
@@ -281,14 +274,14 @@ class TopicModel(MendedModel):
         Returns
         -------
         `stability`, a cautious estimate of the correlation between the topic's proportions and its partner's
-        in a consensus of other seeds; `seed_correlation`, the mean correlation with its partner in single
+        in a consensus of as many other seeds; `seed_correlation`, the mean correlation with its partner in single
         fits; and `stable`, whether `stability` is at least 0.95.
         """
         if self.stability_ is None:
             raise ValueError(
                 "Stability is measured over several seeds. Fit the model with `dt.tl.consensus`."
             )
-        return self.stability_.assign(stable=self.stability_["stability"] >= _STABLE).rename_axis("topic")
+        return self.stability_.assign(stable=self.stability_["stability"] >= STABLE).rename_axis("topic")
 
     @abstractmethod
     def _gene_tables(self) -> dict[str, pd.DataFrame]:
@@ -302,12 +295,15 @@ class TopicModel(MendedModel):
         """
         adata = self._data(adata)
         tables, theta = self._gene_tables(), self.get_latent_representation(adata, refine=refine)
-        places = align_genes(self.genes, adata.var_names, warn=False)
         adata.obsm[_keys.PROPORTIONS] = theta
         adata.obs[_keys.DOMINANT_TOPIC] = pd.Categorical.from_codes(theta.argmax(1), self.topics)
-        for component, table in tables.items():
-            # Genes that the model doesn't know get NaN.
-            in_data_order = table if places is None else table.reset_index(drop=True).reindex(places)
-            adata.varm[_keys.loadings_key(component)] = in_data_order.set_axis(adata.var_names)
+        self._write_tables(adata, {_keys.loadings_key(name): table for name, table in tables.items()})
         adata.uns[_keys.TOPICS] = {"names": list(self.topics), "components": list(tables)}
-        adata.uns[f"{_keys.DOMINANT_TOPIC}_colors"] = list(topic_colors(self.topics).values())
+        adata.uns[_keys.TOPIC_COLORS] = list(topic_colors(self.topics).values())
+
+    def _write_tables(self, adata: AnnData, tables: dict[str, pd.DataFrame]) -> None:
+        """Put genes x topics tables in `varm`. Genes that the model doesn't know get NaN."""
+        places = align_genes(self.genes, adata.var_names, warn=False)
+        for key, table in tables.items():
+            in_data_order = table if places is None else table.reset_index(drop=True).reindex(places)
+            adata.varm[key] = in_data_order.set_axis(adata.var_names)

@@ -1,26 +1,25 @@
 """`train`, which every model shares."""
 
 import os
-from abc import abstractmethod
 from typing import Any
 
 import scvi
 import torch
+from numpy.typing import ArrayLike
 from scvi.train import merge_kwargs
 
-from ..data import Cells
-from ..train import TopicRunner, TopicSplitter, TopicTrainingPlan, needs_validation
+from .._checks import require_count, require_positive
+from .._inputs import Proportions, as_proportions
+from ..data import move
+from ..train import TopicRunner, TopicSplitter, TopicTrainingPlan, needs_validation, start_from_proportions
 from ._registered import RegisteredModel
-from ._settings import require_count, require_positive
 
 _EPOCH_LIMIT = 2000
+_SETTLING_RATE = 0.002
 
 
 class TrainableModel(RegisteredModel):
     """Turns scvi's training arguments into a run."""
-
-    _saved_attributes = (*RegisteredModel._saved_attributes, "gene_results_")
-    gene_results_: dict[str, torch.Tensor] | None = None
 
     def train(
         self,
@@ -119,6 +118,51 @@ class TrainableModel(RegisteredModel):
         )
         self._run(runner)
 
+    def train_to_proportions(
+        self, proportions: Proportions, indices: ArrayLike | None = None, **train_kwargs: Any
+    ) -> None:
+        """Fit a trained model again, so that its topics become ones that were found another way.
+
+        The encoder learns to give the proportions and the loadings are fitted to it. Both then settle on the
+        counts, gently enough that the topics stay. `dt.tl.consensus` ends with this.
+
+        Parameters
+        ----------
+        proportions
+            Cells x topics, with rows that sum to 1 and the columns in the order of `model.topics`.
+        indices
+            The model's cells that the rows belong to; by default all. They are held in memory, and some
+            thousands are enough.
+        **train_kwargs
+            For `train`.
+        """
+        self._require_trained()
+        if self.n_reference_batches_ is not None:
+            raise ValueError("A query model keeps its reference's topics. Load it with `unfrozen=True`.")
+        cells, theta = self._cells(None), as_proportions(proportions).to_numpy("float32")
+        rows = cells.rows(indices)
+        if theta.shape != (shape := (len(rows), self.module.n_topics)):
+            raise ValueError(f"`proportions` must be cells x topics, which is {shape}, not {theta.shape}.")
+        if "checkpoint_dir" in train_kwargs:
+            raise ValueError("This trains twice, so it can't resume. Leave out `checkpoint_dir`.")
+        self.gene_results_ = self.stability_ = None
+        start_from_proportions(
+            self.module, move(cells.read(rows), self.device), torch.tensor(theta).to(self.device)
+        )
+        n_before = self._n_epochs()
+        self.module.encoder.requires_grad_(False)
+        try:
+            self.train(**train_kwargs)
+        finally:
+            self.module.encoder.requires_grad_(self.module.amortised)
+        if not self.trainer.interrupted:
+            train_kwargs["max_epochs"] = -(-(self._n_epochs() - n_before) // 2)
+            train_kwargs["plan_kwargs"] = (train_kwargs.get("plan_kwargs") or {}) | {"lr": _SETTLING_RATE}
+            self.train(**train_kwargs)
+
+    def _n_epochs(self) -> int:
+        return len((self.history_ or {}).get("elbo_train", ()))
+
     def _run(self, runner: TopicRunner) -> None:
         """Train, then work out the gene results at once: the user's next step may normalise the counts."""
         # A query model's topics are its reference's, and so are their results.
@@ -133,16 +177,3 @@ class TrainableModel(RegisteredModel):
         if learns_topics:
             self.gene_results_ = None  # a callback may have asked for them midway
         self._gene_results()
-
-    @abstractmethod
-    def _summarise_genes(self, cells: Cells) -> dict[str, torch.Tensor]:
-        """What the getters need to know of the training counts, which is saved with the model."""
-
-    def _gene_results(self) -> dict[str, torch.Tensor]:
-        self._require_trained()
-        if self.gene_results_ is None:
-            self.gene_results_ = self._summarise_genes(self._cells(None))
-        return self.gene_results_
-
-    def _require_trained(self) -> None:
-        self._check_if_trained(warn=False, message="The model isn't trained yet. Call `train()` first.")

@@ -48,9 +48,8 @@ class TopicPasses:
         module, weights = self._module, self._module.weights()[0]
         sums: list[torch.Tensor] = []
         for chunk, theta, shares in self._chunks(refine=True):
-            decoder = module.decoder(weights, chunk["measured"])
-            means = decoder.frequencies(theta, chunk["batch"]) * module.depths(chunk, theta)[:, None]
-            terms = derivatives(chunk["counts"]["counts"].to_dense(), means, decoder.dispersions(theta))
+            means, dispersions = module.count_parameters("counts", chunk, theta, weights)
+            terms = derivatives(chunk["counts"]["counts"].to_dense(), means, dispersions)
             design = theta if module.dispersion == "gene-topic" else torch.ones_like(theta[:, :1])
             squares = design.square()
             pairs = design[:, :, None] * design[:, None] if module.amortised else squares

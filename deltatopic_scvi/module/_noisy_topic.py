@@ -3,6 +3,7 @@
 from typing import Any, cast
 
 import torch
+from pyro.distributions import Distribution, GammaPoisson, Poisson
 from torch import nn
 
 from ..data import Tensors
@@ -111,15 +112,27 @@ class NoisyTopicModule(TopicModule):
         decoder, depths = self.decoder(weights, tensors["measured"]), self.depths(tensors, theta)
         return gamma_poisson(tensors["counts"][layer], theta, decoder, tensors["batch"], depths)
 
+    def count_parameters(
+        self, layer: str, tensors: Tensors, theta: torch.Tensor, weights: dict[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The means and the dispersions."""
+        decoder = self.decoder(weights, tensors["measured"])
+        means = decoder.frequencies(theta, tensors["batch"]) * self.depths(tensors, theta)[:, None]
+        return means, decoder.dispersions(theta)
+
+    def count_distribution(self, first: torch.Tensor, second: torch.Tensor) -> Distribution:
+        """A Gamma-Poisson, or without dispersions a Poisson."""
+        by_gene = GammaPoisson(1 / second, 1 / (second * first)) if self.dispersion else Poisson(first)
+        return by_gene.to_event(1)
+
     @torch.no_grad()
     def sample(
         self, layer: str, tensors: Tensors, theta: torch.Tensor, weights: dict[str, torch.Tensor]
     ) -> torch.Tensor:
         """A Gamma-Poisson draw, whose totals scatter around the cells' own."""
-        decoder = self.decoder(weights, tensors["measured"])
-        rates = (decoder.frequencies(theta, tensors["batch"]) * self.depths(tensors, theta)[:, None]).cpu()
+        rates, dispersions = (part.cpu() for part in self.count_parameters(layer, tensors, theta, weights))
         if self.dispersion:
-            shape = 1 / decoder.dispersions(theta).cpu()
+            shape = 1 / dispersions
             rates = rates * torch.distributions.Gamma(shape, shape).sample()
         return torch.poisson(rates).to(theta)
 

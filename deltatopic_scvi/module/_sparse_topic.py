@@ -1,11 +1,12 @@
 """BALSAM's and DeltaTopic's modules: spike-and-slab loadings under a Dirichlet-multinomial."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from pyro.distributions import DirichletMultinomial, Distribution
 from scipy.optimize import linear_sum_assignment, minimize_scalar
 
 from .._keys import SPLICED, UNSPLICED
@@ -62,17 +63,29 @@ class SparseTopicModule(TopicModule):
         bias = self.layer_bias(layer, tensors["measured"])
         return dirichlet_multinomial(tensors["counts"][layer], theta, weights[layer], bias, tensors["batch"])
 
+    def count_parameters(
+        self, layer: str, tensors: Tensors, theta: torch.Tensor, weights: dict[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The Dirichlet's rates, and each cell's whole number of molecules."""
+        rates = log_rates(
+            theta, weights[layer], self.layer_bias(layer, tensors["measured"]), tensors["batch"]
+        )
+        return rates.exp(), tensors["counts"][layer].totals.round()[:, None]
+
+    def count_distribution(self, first: torch.Tensor, second: torch.Tensor) -> Distribution:
+        """A Dirichlet-multinomial."""
+        return DirichletMultinomial(first, second[:, 0])
+
     @torch.no_grad()
     def sample(
         self, layer: str, tensors: Tensors, theta: torch.Tensor, weights: dict[str, torch.Tensor]
     ) -> torch.Tensor:
         """A Dirichlet-multinomial draw. Pyro's and torch's samplers need equal totals, so numpy deals the counts."""
-        bias = self.layer_bias(layer, tensors["measured"])
-        rates = log_rates(theta, weights[layer], bias, tensors["batch"]).exp().cpu().double()
+        rates, totals = (part.cpu() for part in self.count_parameters(layer, tensors, theta, weights))
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
-        shares = rng.gamma(rates.numpy()) + np.finfo(float).tiny
-        totals = tensors["counts"][layer].totals.round().long().cpu().numpy()
-        return torch.from_numpy(rng.multinomial(totals, shares / shares.sum(1, keepdims=True))).to(theta)
+        shares = rng.gamma(rates.double().numpy()) + np.finfo(float).tiny
+        counts = rng.multinomial(totals[:, 0].long().numpy(), shares / shares.sum(1, keepdims=True))
+        return torch.from_numpy(counts).to(theta)
 
     def relative_learning_rate(self, parameter: str) -> float:
         """Loadings learn faster than the encoder, and their logits, which have far to go, fastest."""
@@ -80,13 +93,15 @@ class SparseTopicModule(TopicModule):
             return 8.0 if parameter.endswith(".mean") else 30.0
         return super().relative_learning_rate(parameter)
 
-    def arrange_clusters(self, labels: torch.Tensor, clusters: dict[str, ClusterCounts]) -> torch.Tensor:
+    def arrange_clusters(
+        self, labels: torch.Tensor, summarise: Callable[[], dict[str, ClusterCounts]]
+    ) -> torch.Tensor:
         """Give each topic with a prior of its own the cluster in which its likely genes are highest."""
         prior = self.loadings[self.components()[0]].prior_logit.sigmoid()
         contrast = prior - prior.mean(0)
         if contrast.abs().max() < 1e-4:
             return labels
-        change = torch.stack([cluster.log_fold_changes() for cluster in clusters.values()]).sum(0)
+        change = torch.stack([cluster.log_fold_changes() for cluster in summarise().values()]).sum(0)
         affinity = change.T @ (contrast / contrast.norm(dim=0).clamp_min(0.1))
         topic_of_cluster = linear_sum_assignment(affinity.cpu().numpy(), maximize=True)[1]
         return torch.from_numpy(topic_of_cluster).to(labels)[labels]

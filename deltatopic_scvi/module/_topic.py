@@ -2,11 +2,12 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from pyro.distributions import Distribution
 from scvi.module.base import BaseModuleClass, LossOutput
 from torch import nn
 
@@ -83,6 +84,16 @@ class TopicModule(BaseModuleClass):
         """Make each topic describe one cluster. `tensors` and `theta` are a few cells, to fit the noise on."""
 
     @abstractmethod
+    def count_parameters(
+        self, layer: str, tensors: Tensors, theta: torch.Tensor, weights: dict[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The two parameters of the distribution of a layer's counts, which broadcast to cells x genes."""
+
+    @abstractmethod
+    def count_distribution(self, first: torch.Tensor, second: torch.Tensor) -> Distribution:
+        """Pyro's distribution of each cell's counts, given `count_parameters`."""
+
+    @abstractmethod
     def sample(
         self, layer: str, tensors: Tensors, theta: torch.Tensor, weights: dict[str, torch.Tensor]
     ) -> torch.Tensor:
@@ -92,7 +103,9 @@ class TopicModule(BaseModuleClass):
         """A named parameter's learning rate, as a multiple of the encoder's."""
         return 3.0 if parameter in ("bias", "batch_offsets") else 1.0
 
-    def arrange_clusters(self, labels: torch.Tensor, clusters: dict[str, ClusterCounts]) -> torch.Tensor:
+    def arrange_clusters(
+        self, labels: torch.Tensor, summarise: Callable[[], dict[str, ClusterCounts]]
+    ) -> torch.Tensor:
         """The topic at which each cell starts, given its cluster; a model with prior knowledge overrides it."""
         return labels
 

@@ -9,8 +9,9 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from scipy import sparse
 
+from .._checks import some
+from .._inputs import Labels, as_groups, as_proportions, pick_topics
 from .._keys import FIELD_ARROWS, FIELD_POSITIONS, SPLICED, UNSPLICED, loadings_key
-from ..tl._inputs import Labels, as_groups, as_proportions, pick_topics, some
 from ..tl._pooling import pooled_counts
 from ..tl._vector_field import require_delta
 from ._axes import OTHER_COLOR, longest_inches, new_axes, plain, side_legend

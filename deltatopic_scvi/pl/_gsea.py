@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from ..tl._inputs import pick_topics
+from .._inputs import pick_topics
 from ._axes import new_axes
 from ._grid import add_colorbar, grid_axes, inches_from, signed_scale
 from ._palette import Palette, colors_for

@@ -12,8 +12,9 @@ from matplotlib.colors import Normalize
 from matplotlib.patches import Rectangle
 
 from .. import tl
+from .._checks import require_choice
+from .._inputs import Labels, Loadings, Proportions, as_loadings, pick_topics, stored_components
 from ..tl._gene_sets import GeneSets
-from ..tl._inputs import Labels, Loadings, Proportions, as_loadings, pick_topics, some, stored_components
 from ..tl._match import Components, best_pairs, topic_correlations
 from ._axes import plain_all
 from ._grid import along_diagonal, grid_axes, heatmap, signed_scale
@@ -61,8 +62,7 @@ def top_genes(
         named = loadings if isinstance(loadings, Mapping) else {component or "": loadings}
         tables = {name: as_loadings(table) for name, table in named.items()}
     component = next(iter(tables), "") if component is None else component
-    if component not in tables:
-        raise ValueError(f"`component` must be one of {some(tables)}, not {component!r}.")
+    require_choice("component", component, tables)
     tables = {component: tables[component]} | tables
     shown = pick_topics(tables[component].columns, topics)
     genes = _pick_genes(tables[component][shown], n_genes, direction)
@@ -87,8 +87,7 @@ def top_genes(
 
 def _pick_genes(table: pd.DataFrame, n_genes: int | None, direction: str) -> list[str]:
     strengths = {"up": table, "down": -table, "both": table.abs()}
-    if direction not in strengths:
-        raise ValueError(f"`direction` must be one of {some(strengths)}, not {direction!r}.")
+    require_choice("direction", direction, strengths)
     if n_genes is None:
         n_genes = int(np.clip(64 // table.shape[1], 1, 10))
     best = (column[column > 0].nlargest(n_genes).index for _, column in strengths[direction].items())

@@ -9,8 +9,9 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.patheffects import withStroke
 
+from .._checks import some
+from .._inputs import numeric_table, pick_topics, stored_table
 from .._keys import DISPERSIONS, MEANS
-from ..tl._inputs import numeric_table, pick_topics, some
 from ..tl._noise import dispersion_trend
 from ._axes import new_axes, plain, side_legend
 from ._palette import Palette, colors_for
@@ -102,7 +103,7 @@ def _tables(data: Any, dispersions: pd.DataFrame | None) -> tuple[pd.DataFrame, 
     if isinstance(data, AnnData):
         if DISPERSIONS not in data.varm:
             raise KeyError("This AnnData holds no dispersions. Call a NoisyTopic's `annotate(adata)` first.")
-        data, dispersions = (data.varm[key].dropna(how="all") for key in (MEANS, DISPERSIONS))
+        data, dispersions = (stored_table(data, key) for key in (MEANS, DISPERSIONS))
     elif hasattr(data, "get_dispersions"):
         data, dispersions = data.get_topic_means(), data.get_dispersions()
     elif dispersions is None:

@@ -79,7 +79,7 @@ def _stored_colors(adata: AnnData) -> dict[str, str]:
     if _keys.DOMINANT_TOPIC in adata.obs:
         # Subsetting drops unused categories and their colours, so they follow `obs`, not the names.
         categories = adata.obs[_keys.DOMINANT_TOPIC].astype("category").cat.categories
-        stored = adata.uns.get(f"{_keys.DOMINANT_TOPIC}_colors", [])
+        stored = adata.uns.get(_keys.TOPIC_COLORS, [])
         if len(stored) == len(categories):
             colors.update(zip(categories, stored, strict=True))
     return colors

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.cluster.hierarchy import leaves_list, linkage
 
-from ..tl._inputs import Labels, Proportions, as_groups, as_proportions, pick_topics
+from .._inputs import Labels, Proportions, as_groups, as_proportions, pick_topics
 from ._axes import OTHER_COLOR, longest_inches, new_axes, plain_all, side_legend
 from ._palette import Palette, colors_for
 

@@ -9,7 +9,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from scipy import stats
 from statsmodels.duration.survfunc import SurvfuncRight
 
-from ..tl._inputs import pick_topics, some
+from .._checks import require_choice, some
+from .._inputs import pick_topics
 from ..tl._survival import SurvivalResult, log_rank
 from ._axes import longest_inches, new_axes, plain, plain_all
 from ._palette import Palette, colors_for
@@ -184,8 +185,7 @@ def volcano(
     ax
         The axes to draw on.
     """
-    if effects not in ("fixed", "random"):
-        raise ValueError(f"`effects` must be 'fixed' or 'random', not {effects!r}.")
+    require_choice("effects", effects, ("fixed", "random"))
     prefix = "dl_" if effects == "random" else ""
     meta = result.meta.dropna(subset="log_hr").sort_values(f"{prefix}z", key=abs, ascending=False)
     x = meta[f"{prefix}log_hr"].to_numpy()

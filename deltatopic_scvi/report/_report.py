@@ -10,10 +10,11 @@ from anndata import AnnData
 from matplotlib.colors import to_hex
 
 from .. import __version__, _keys, tl
+from .._checks import require_column
+from .._inputs import as_groups, as_proportions, stored_components, stored_table
 from ..pl import topic_colors
 from ..pl._structure import MAX_GROUPS
 from ..tl._gene_sets import GeneSets
-from ..tl._inputs import as_groups, as_proportions, stored_components
 from ._figures import convergence_png, structure_png
 
 _N_GROUPS = 4
@@ -37,11 +38,8 @@ def _symbols(adata: AnnData, column: str | None) -> dict[str, str]:
     """The symbols of the genes that have one."""
     if column is None:
         return {}
-    if column not in adata.var:
-        raise KeyError(
-            f"`var` has no column {column!r} of gene symbols. It has {adata.var.columns.tolist()}."
-        )
-    return {gene: str(symbol) for gene, symbol in adata.var[column].dropna().items() if symbol != ""}
+    symbols = require_column(adata.var, column, "var").dropna()
+    return {gene: str(symbol) for gene, symbol in symbols.items() if symbol != ""}
 
 
 def settings_of(model: Any) -> dict[str, Any]:
@@ -69,9 +67,8 @@ class Report:
     ) -> None:
         self._model, self._adata, self._groupby, self._fdr = model, adata, groupby, fdr
         symbols = _symbols(adata, gene_symbols)
-        # Genes that the model doesn't know are all NaN.
         self._loadings = {
-            name: adata.varm[_keys.loadings_key(name)].dropna(how="all").rename(symbols)
+            name: stored_table(adata, _keys.loadings_key(name)).rename(symbols)
             for name in stored_components(adata)
         }
         self._has_calls = hasattr(model, "get_gene_table")
@@ -123,8 +120,7 @@ class Report:
         adata, theta = self._adata, as_proportions(self._adata)
         arguments = self._model.registry["setup_args"]
         batch_keys = [key for key in [arguments["batch_key"]] if key is not None]
-        layers = [key for argument, key in arguments.items() if argument.endswith("layer")]
-        summary = tl.topic_summary(adata, batch_keys, layers=layers)
+        summary = tl.topic_summary(adata, batch_keys, layers=_keys.registered_layers(arguments))
         summary = summary.sort_values(["n_cells", "mean_proportion"], ascending=False)
         colors = topic_colors(theta.columns, palette=adata)
         groups = None

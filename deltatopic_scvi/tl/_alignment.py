@@ -7,9 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
+STABLE = 0.95
+"""The least stability of a topic that is reported as stable."""
+
 _MAX_ROUNDS = 20
-_N_RESAMPLES = 200
-_QUANTILE = 0.25
+_N_STARTS = 20
+_N_SUBSETS = 100
 
 Orders = NDArray[np.intp]
 """Fits x topics: each fit's partner for each topic of the average."""
@@ -27,21 +30,21 @@ class Fits:
         self._products = self._centred @ self._centred.T
         self._everyone = np.arange(self.n_fits)
 
-    def central_fit(self) -> int:
-        """The fit from which alignment reaches the tightest average."""
-        return int(np.argmax([self._align(self._everyone, fit)[1].sum() for fit in range(self.n_fits)]))
+    def average(self) -> NDArray[np.floating]:
+        """Cells x topics: the mean of the matched proportions, in the order of the last fit.
 
-    def average(self, start: int) -> NDArray[np.floating]:
-        """Cells x topics: the mean of the matched proportions, in the order of the fit `start`."""
-        orders = self._align(self._everyone, start)[0]
-        orders = orders[:, np.argsort(orders[start])]
+        Alignment stops at a local optimum, so it starts from several fits, and the tightest average wins.
+        """
+        alignments = (self._align(self._everyone, start) for start in self._everyone[:_N_STARTS])
+        orders = max(alignments, key=lambda alignment: alignment[1].sum())[0]
+        orders = orders[:, np.argsort(orders[-1])]
         return np.take_along_axis(self._proportions, orders[:, None, :], 2).mean(0)
 
     def agreement(self, theta: NDArray[np.floating]) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
-        """Each column's mean correlation with its partner in one fit, and its stability.
+        """Each column's mean correlation with its partner in one fit, and in the average of a quarter of them.
 
-        Drawing the fits again with replacement shows how far this average may lie from that of endless fits.
-        A second consensus lies as far again, which squares the correlation.
+        A quarter, aligned afresh, is free to divide the cells in another way that is about as good. Fits drawn
+        with replacement mostly repeat the whole's choice, and so promise more than other seeds keep.
         """
         centred = theta - theta.mean(0)
         products = (self._centred @ (centred / _nonzero(np.linalg.norm(centred, axis=0)))).reshape(
@@ -49,11 +52,12 @@ class Fits:
         )
         squares = self._products.diagonal().reshape(self.n_fits, -1)
         single = [_matched(products[fit], squares[fit]) for fit in self._everyone]
-        resampled = []
-        for fits in np.random.default_rng(0).integers(self.n_fits, size=(_N_RESAMPLES, self.n_fits)):
+        quarters, rng = [], np.random.default_rng(0)
+        for _ in range(_N_SUBSETS):
+            fits = rng.choice(self.n_fits, -(-self.n_fits // 4), replace=False)
             orders, mean_squares = self._align(fits, fits[0])
-            resampled.append(_matched(products[fits[:, None], orders].mean(0), mean_squares))
-        return np.mean(single, 0), np.quantile(resampled, _QUANTILE, axis=0).clip(0) ** 2
+            quarters.append(_matched(products[fits[:, None], orders].mean(0), mean_squares))
+        return np.mean(single, 0), np.mean(quarters, 0)
 
     def _align(self, fits: NDArray[np.intp], start: int) -> tuple[Orders, NDArray[np.floating]]:
         """Match each fit to the average and average again, until nothing moves; also the average's squares.

@@ -9,7 +9,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from ._inputs import match_genes, some
+from .._checks import require_column, some
+from .._inputs import match_genes
 
 _EVENT_WORDS = ["1", "true", "yes", "event", "dead", "death", "died", "deceased", "1:deceased"]
 _CENSORED_WORDS = ["0", "false", "no", "censored", "alive", "living", "0:living"]
@@ -24,9 +25,7 @@ def _words(values: pd.Series) -> pd.Series:
 
 
 def _column(obs: pd.DataFrame, key: str) -> pd.Series:
-    if key not in obs:
-        raise ValueError(f"`obs` has no column {key!r}. It has {some(obs.columns, 20)}.")
-    return obs[key].reset_index(drop=True)
+    return require_column(obs, key, "obs", ValueError).reset_index(drop=True)
 
 
 def _numbers(words: pd.Series) -> np.ndarray:

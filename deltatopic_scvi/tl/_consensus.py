@@ -8,20 +8,22 @@ import pandas as pd
 from anndata import AnnData
 from tqdm import tqdm
 
-from ._alignment import Fits
-from ._refit import as_seeds, check_model_class, training_arguments
+from ._alignment import STABLE, Fits
+from ._refit import as_seeds, check_model_class, stopped_by_ctrl_c, training_arguments
 
 _MAX_CELLS = 16_384
-_MIN_SEEDS = 3
-# The last epochs tune the model to the counts, gently enough that its topics stay the consensus.
-_SETTLING_RATE, _SETTLING_SHARE = 0.002, 0.3
+_MIN_FITS, _FITS_TO_CHECK_AT, _MAX_FITS = 3, (10, 20, 40), 80
+_ENOUGH_CELLS = 0.99
+_MAX_TOPICS_OF_ALL_FITS = 10_240  # their products take 0.4 GB
+# Averaging does more for a topic than a single fit's last epochs would.
+_SINGLE_FIT_TOLERANCE = 1e-2
 
 
 def consensus(
     adata: AnnData,
     model_class: type,
     *,
-    seeds: int | Iterable[int] = 20,
+    seeds: int | Iterable[int] | None = None,
     train_kwargs: Mapping[str, Any] | None = None,
     progress: bool = True,
     **model_kwargs: Any,
@@ -35,7 +37,8 @@ def consensus(
     model_class
         `BALSAM`, `DeltaTopic` or `NoisyTopic`.
     seeds
-        The number of fits, or their seeds. Fewer are quicker, and leave fewer topics stable.
+        The number of fits, or their seeds. Fewer are quicker, and leave fewer topics stable. By default
+        10 fits are doubled, up to 80, until stable topics hold 99% of the cells.
     train_kwargs
         For each fit's `train`.
     progress
@@ -55,18 +58,25 @@ def consensus(
     >>> model.get_topic_stability().query("stable")
     """
     check_model_class(adata, model_class)
-    seeds, arguments = as_seeds(seeds, _MIN_SEEDS), training_arguments(train_kwargs)
+    listed, arguments = (
+        as_seeds(_MAX_FITS if seeds is None else seeds, _MIN_FITS),
+        training_arguments(train_kwargs),
+    )
     rows = np.sort(np.random.default_rng(0).permutation(adata.n_obs)[:_MAX_CELLS])
-    models = []
-    for seed in tqdm(seeds, "Consensus", unit=" fits", disable=not progress):
-        models.append(model_class(adata, **model_kwargs))
-        models[-1].train(seed=seed, **arguments)
-    fits = Fits(np.stack([model.get_latent_representation(indices=rows) for model in models]))
-    central = fits.central_fit()
-    model = models[central]
-    # Clusters have no encoder through which to impose proportions, so the central fit stands for them all.
-    if model.module.amortised:
-        _fit_to(model, rows, fits.average(central), arguments | {"seed": seeds[central]})
+    proportions = []
+    with tqdm(desc="Consensus", total=len(listed), unit=" fits", disable=not progress) as bar:
+        for seed in listed:
+            model = model_class(adata, **model_kwargs)
+            with stopped_by_ctrl_c(model):
+                model.train(seed=seed, **{"tolerance": _SINGLE_FIT_TOLERANCE} | arguments)
+            proportions.append(model.get_latent_representation(indices=rows))
+            bar.update()
+            if seeds is None and len(proportions) in _FITS_TO_CHECK_AT and _are_enough(proportions):
+                bar.total = len(proportions)
+                break
+    fits = Fits(np.stack(proportions))
+    with stopped_by_ctrl_c(model):
+        model.train_to_proportions(fits.average(), rows, seed=seed, **arguments)
     single, stability = fits.agreement(model.get_latent_representation(indices=rows))
     model.stability_ = pd.DataFrame(
         {"stability": stability, "seed_correlation": single}, model.topics, dtype=float
@@ -74,19 +84,10 @@ def consensus(
     return model
 
 
-def _fit_to(model: Any, rows: np.ndarray, theta: np.ndarray, arguments: dict[str, Any]) -> None:
-    """Make the encoder give `theta`, fit the loadings to that, and let both settle."""
-    import torch  # with scvi it takes seconds to import, which the other tools need not pay
-
-    from ..data import move
-    from ..train._imitate import imitate
-
-    n_epochs, encoder = len(model.history["elbo_train"]), model.module.encoder
-    imitate(
-        model.module, move(model._cells(None).read(rows), model.device), torch.tensor(theta).to(model.device)
-    )
-    encoder.requires_grad_(False)
-    model.train(**arguments | {"max_epochs": -(-n_epochs // 2)})
-    encoder.requires_grad_(True)
-    plan = (arguments.get("plan_kwargs") or {}) | {"lr": _SETTLING_RATE}
-    model.train(**arguments | {"max_epochs": int(np.ceil(_SETTLING_SHARE * n_epochs)), "plan_kwargs": plan})
+def _are_enough(proportions: list[np.ndarray]) -> bool:
+    """Whether nearly every cell already belongs to a stable topic, or twice the fits would be too large."""
+    if 2 * len(proportions) * proportions[0].shape[1] > _MAX_TOPICS_OF_ALL_FITS:
+        return True
+    fits = Fits(np.stack(proportions))
+    theta = fits.average()
+    return bool((fits.agreement(theta)[1] >= STABLE)[theta.argmax(1)].mean() >= _ENOUGH_CELLS)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from anndata import AnnData
 
+from .._checks import require_annotated
+from .._inputs import as_proportions
 from .._keys import SPLICED, UNSPLICED
-from ._inputs import as_proportions
 from ._pooling import pooled_counts
 
 _MIN_COUNTS = 20
@@ -58,8 +59,7 @@ def direction_test(
     seed
         Seeds the permutations.
     """
-    if not isinstance(adata, AnnData):
-        raise TypeError(f"`adata` must be an annotated AnnData, not a {type(adata).__name__}.")
+    require_annotated(adata)
     if n_permutations < 1 / _LEVEL - 1:
         raise ValueError(f"`n_permutations` must be at least 19 to reach p = 0.05, not {n_permutations}.")
     theta = as_proportions(adata).to_numpy()

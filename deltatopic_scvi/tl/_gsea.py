@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy import optimize, sparse, stats
 
+from .._inputs import Loadings, as_loadings
 from ._gene_sets import GeneSets, membership
-from ._inputs import Loadings, as_loadings
 from ._running_sum import MIN_PVALUE, N_PERMUTATIONS, Ranking, enrichment, null_scores, tail_probabilities
 
 _MIN_SPREAD = 1 / 3

@@ -9,6 +9,8 @@ from anndata import AnnData
 from scipy import sparse
 from scipy.special import xlogy
 
+from .._keys import registered_layers
+
 _N_FOLDS = 6  # models refuse data that lacks over a fifth of their genes
 _MIN_GENES = 2 * _N_FOLDS
 _MIN_CELLS = 20
@@ -37,19 +39,19 @@ class HeldOut:
         )
         self.train_rows, self.test_rows = np.sort(train), np.sort(test)
         self._folds = [np.sort(fold) for fold in np.array_split(rng.permutation(genes), _N_FOLDS)]
-        self._layers = [layer for argument, layer in setup_args.items() if argument.endswith("layer")]
+        self._layers = registered_layers(setup_args)
         self._test, others = (adata[np.sort(rows)].to_memory() for rows in (test, train[:_BASELINE_CELLS]))
         self._counts = {layer: _counts(self._test, layer) for layer in self._layers}
-        self._baseline = sum(
-            self._log_likelihood(self._counts[layer][cells], average)
-            for layer in self._layers
-            for cells, average in _batch_averages(self._test, others, layer, setup_args["batch_key"])
-        )
-        self._molecules = sum(counts[:, genes].sum() for counts in self._counts.values())
+        self._baseline = np.zeros(len(test))
+        for layer, counts in self._counts.items():
+            for cells, average in _batch_averages(self._test, others, layer, setup_args["batch_key"]):
+                for fold in self._folds:
+                    self._baseline[cells] += _within_fold(counts[cells][:, fold], average[None, fold])
+        self._molecules_a_cell = sum(counts[:, genes].sum() for counts in self._counts.values()) / len(test)
 
-    def gain(self, model: Any) -> float:
-        """Nats a hidden molecule gained over the training cells' average frequencies in the cell's batch."""
-        total = 0.0
+    def gains(self, model: Any) -> np.ndarray:
+        """What each test cell gains over its batch's average cell; their mean is in nats a hidden molecule."""
+        total = -self._baseline
         for fold in self._folds:
             seen = self._test[:, np.setdiff1d(np.arange(self._test.n_vars), fold)]
             for layer, counts in self._counts.items():
@@ -59,16 +61,13 @@ class HeldOut:
                         seen, layer=layer, gene_list=self._test.var_names[fold], return_numpy=True
                     )
                 total += _within_fold(counts[:, fold], predicted)
-        return float((total - self._baseline) / self._molecules)
-
-    def _log_likelihood(self, counts: sparse.csr_matrix, average: np.ndarray) -> float:
-        return sum(_within_fold(counts[:, fold], average[None, fold]) for fold in self._folds)
+        return total / self._molecules_a_cell
 
 
-def _within_fold(counts: sparse.csr_matrix, predicted: np.ndarray) -> float:
-    """The multinomial log-likelihood of which of the fold's genes each molecule belongs to."""
+def _within_fold(counts: sparse.csr_matrix, predicted: np.ndarray) -> np.ndarray:
+    """Each cell's multinomial log-likelihood of which of the fold's genes each molecule belongs to."""
     predicted = predicted.astype(float).clip(1e-30)
-    return float(xlogy(counts.toarray(), predicted / predicted.sum(1, keepdims=True)).sum())
+    return xlogy(counts.toarray(), predicted / predicted.sum(1, keepdims=True)).sum(1)
 
 
 def _counts(adata: AnnData, layer: str | None) -> sparse.csr_matrix:

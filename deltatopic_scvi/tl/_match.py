@@ -7,7 +7,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy.optimize import linear_sum_assignment
 
-from ._inputs import Proportions, as_loadings, as_proportions, numeric_table, some
+from .._checks import some
+from .._inputs import Proportions, as_loadings, as_proportions, numeric_table
 
 Components: TypeAlias = str | tuple[str, str] | None
 

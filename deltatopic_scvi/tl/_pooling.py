@@ -4,8 +4,8 @@ import numpy as np
 from anndata import AnnData
 from scipy import sparse
 
+from .._checks import some
 from .._keys import layer_names
-from ._inputs import some
 
 _VALUES_AT_ONCE = 2**25
 

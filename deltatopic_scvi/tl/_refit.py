@@ -1,6 +1,8 @@
 """What the tools that fit many models share."""
 
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
@@ -36,3 +38,13 @@ def training_arguments(train_kwargs: Mapping[str, Any] | None, *reserved: str) -
             f"`train_kwargs` can't set {taken}, which would have to differ between fits or is set here."
         )
     return {"enable_progress_bar": False, **(train_kwargs or {})}
+
+
+@contextmanager
+def stopped_by_ctrl_c(model: Any) -> Iterator[None]:
+    """`train` answers Ctrl-C with a half-trained model, which must not pass for a finished one."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Training was interrupted")
+        yield
+    if model.trainer.interrupted:
+        raise KeyboardInterrupt

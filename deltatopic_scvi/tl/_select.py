@@ -12,13 +12,14 @@ from anndata import AnnData
 from tqdm import tqdm
 
 from ._held_out import HeldOut
-from ._refit import as_seeds, check_model_class, training_arguments
+from ._refit import as_seeds, check_model_class, stopped_by_ctrl_c, training_arguments
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _NEGLIGIBLE_SHARE = 0.01
 _NEGLIGIBLE_GAIN = 1e-3
+_CELL_ERRORS = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +62,7 @@ def select_n_topics(
     A tenth of the cells, at most 2,000, is left out of training. A sixth of their genes at a time is hidden,
     their topics are inferred from the rest, and the hidden molecules are predicted. The `gain` is in nats a
     molecule over the average cell of the same batch. The recommendation is the smallest number whose gain is
-    within 1%, or one standard error, of the best.
+    within 1% of the best, or closer to it than other seeds or other test cells could tell apart.
 
     Parameters
     ----------
@@ -106,24 +107,30 @@ def select_n_topics(
     held_out = HeldOut(adata, setup_args, seeds[0])
     # The test cells are no validation set, or early stopping would see them.
     split = {"external_indexing": [held_out.train_rows, held_out.train_rows[:0], held_out.test_rows]}
-    fits = []
+    fits, by_cell = [], []
     for setting, seed in tqdm(
         list(product(settings, seeds)), "Selecting", unit=" fits", disable=not progress
     ):
         model = model_class(adata, **setting, **model_kwargs)
-        model.train(seed=seed, datasplitter_kwargs=split, **arguments)
-        fits.append(setting | {"seed": seed, "gain": held_out.gain(model)})
-    return _recommend(pd.DataFrame(fits), list(grid))
+        with stopped_by_ctrl_c(model):
+            model.train(seed=seed, datasplitter_kwargs=split, **arguments)
+        by_cell.append(held_out.gains(model))
+        fits.append(setting | {"seed": seed, "gain": by_cell[-1].mean()})
+    return _recommend(pd.DataFrame(fits), pd.DataFrame(by_cell), list(grid))
 
 
 def _sorted(values: Any) -> list[Any]:
     return sorted(set(values)) if isinstance(values, Iterable) else [values]
 
 
-def _recommend(fits: pd.DataFrame, varied: list[str]) -> TopicSelection:
+def _recommend(fits: pd.DataFrame, by_cell: pd.DataFrame, varied: list[str]) -> TopicSelection:
+    """`by_cell` is fits x test cells, and its rows' means are the fits' gains."""
     table = fits.groupby(varied)["gain"].agg(gain="mean", se="sem").reset_index()
     best = table.loc[table["gain"].idxmax()]
-    slack = np.nanmax([_NEGLIGIBLE_SHARE * best["gain"], _NEGLIGIBLE_GAIN, best["se"]])
+    # Few test cells can favour any setting by chance, and the best of a grid is the luckiest.
+    means = by_cell.groupby([fits[name] for name in varied]).mean().reset_index(drop=True)
+    chance = _CELL_ERRORS * (means - means.loc[best.name]).sem(axis=1)
+    slack = chance.clip(lower=np.nanmax([_NEGLIGIBLE_SHARE * best["gain"], _NEGLIGIBLE_GAIN, best["se"]]))
     n_topics = int(table.loc[table["gain"] >= best["gain"] - slack, "n_topics"].min())
     table["recommended"] = table.index == table.loc[table["n_topics"] == n_topics, "gain"].idxmax()
     if n_topics == table["n_topics"].max() > table["n_topics"].min():

@@ -5,8 +5,9 @@ import warnings
 import numpy as np
 import pandas as pd
 
+from .._checks import some
+from .._inputs import Labels, Loadings, Proportions, as_groups, as_loadings, as_proportions
 from ._gene_sets import GeneSets, membership
-from ._inputs import Labels, Loadings, Proportions, as_groups, as_loadings, as_proportions, some
 
 
 def topics_by_group(adata: Proportions, groupby: Labels) -> pd.DataFrame:

@@ -11,9 +11,10 @@ from anndata import AnnData
 from scipy import stats
 from statsmodels.duration.survfunc import survdiff
 
+from .._checks import some
+from .._inputs import Loadings, as_loadings
 from . import _cohort
 from ._cox import CoxModel
-from ._inputs import Loadings, as_loadings, some
 
 _MIN_TOPIC_OVERLAP = 0.05  # below this, standardising would blow a topic's leftovers up into a score
 

@@ -8,7 +8,8 @@ import pandas as pd
 from anndata import AnnData
 
 from .. import _keys
-from ._inputs import as_groups, as_proportions, some
+from .._checks import require_annotated, require_column
+from .._inputs import as_groups, as_proportions, stored_table
 from ._match import topic_correlations
 
 _MIN_CELLS = 5
@@ -44,17 +45,15 @@ def topic_summary(
       its proportion with log total counts, and so on. For categories it is the correlation ratio, less what
       chance gives. Either way, the square is the share of the topic's variance that is explained.
     """
-    if not isinstance(adata, AnnData):
-        raise TypeError(f"`adata` must be an annotated AnnData, not a {type(adata).__name__}.")
+    require_annotated(adata)
     table = as_proportions(adata)
     summary = _usage(table)
     summary = summary.join(_neighbours(_profiles(adata, table), summary))
     summary.loc[summary.pop("repeats") & (summary["status"] == "used"), "status"] = "duplicate"
     covariates = _technical_covariates(adata, layers)
     for key in [obs_keys] if isinstance(obs_keys, str) else obs_keys:
-        if key not in adata.obs:
-            raise KeyError(f"`obs` has no column {key!r}. It has {some(adata.obs.columns, 20)}.")
-        covariates[f"obs_{key}" if key in summary or key in covariates else key] = adata.obs[key]
+        name = f"obs_{key}" if key in summary or key in covariates else key
+        covariates[name] = require_column(adata.obs, key, "obs")
     for name, values in covariates.items():
         summary[name] = _association(table, values.set_axis(table.index))
     return summary.rename_axis("topic")
@@ -79,7 +78,7 @@ def _profiles(adata: AnnData, table: pd.DataFrame) -> pd.DataFrame:
     components = adata.uns.get(_keys.TOPICS, {}).get("components", [])
     if not len(components):
         return table
-    loadings = [adata.varm[_keys.loadings_key(component)].dropna() for component in components]
+    loadings = [stored_table(adata, _keys.loadings_key(component)) for component in components]
     return pd.concat([part - part.mean() for part in loadings], ignore_index=True)
 
 

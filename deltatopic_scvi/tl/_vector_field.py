@@ -5,14 +5,14 @@ from anndata import AnnData
 from sklearn.utils.extmath import svd_flip
 
 from .. import _keys
+from .._checks import require_annotated
+from .._inputs import as_proportions, numeric_table, stored_components, stored_table
 from .._keys import FIELD_ARROWS, FIELD_POSITIONS
-from ._inputs import as_proportions, numeric_table, stored_components
 
 
 def require_delta(adata: AnnData) -> None:
     """Refuse all but an AnnData with DeltaTopic's results."""
-    if not isinstance(adata, AnnData):
-        raise TypeError(f"`adata` must be an annotated AnnData, not a {type(adata).__name__}.")
+    require_annotated(adata)
     if not {"rho", "delta"} <= set(stored_components(adata)):
         raise KeyError("This needs the loadings ρ and δ. Call `annotate` of a DeltaTopic model first.")
 
@@ -37,7 +37,7 @@ def vector_field(adata: AnnData, *, copy: bool = False) -> AnnData | None:
     require_delta(adata)
     theta = as_proportions(adata).to_numpy()
     rho, delta = (
-        numeric_table(adata.varm[_keys.loadings_key(name)].dropna(how="all"), "loadings").to_numpy()
+        numeric_table(stored_table(adata, _keys.loadings_key(name)), "loadings").to_numpy()
         for name in ("rho", "delta")
     )
     left, sizes, right = np.linalg.svd(rho, full_matrices=False)

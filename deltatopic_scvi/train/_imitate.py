@@ -1,17 +1,28 @@
-"""Teaching an encoder to give proportions that were found some other way."""
+"""Starting a module again, from proportions that were found some other way."""
 
 import numpy as np
 import torch
 
 from ..data import Tensors, take
 from ..module import TopicModule
+from ._start import start_decoder
 
+_SHARPNESS = 4
 _STEPS = 400
 _CELLS_A_STEP = 256
 _LEARNING_RATE = 0.005
 
 
-def imitate(module: TopicModule, sample: Tensors, theta: torch.Tensor) -> None:
+def start_from_proportions(module: TopicModule, sample: Tensors, theta: torch.Tensor) -> None:
+    """Forget the loadings, which would carry the last fit's quirks over, and teach the encoder `theta`."""
+    # A topic's loadings start from the cells that have the most of it.
+    members = theta**_SHARPNESS
+    start_decoder(module, sample, members / members.sum(1, keepdim=True))
+    if module.amortised:
+        _imitate(module, sample, theta)
+
+
+def _imitate(module: TopicModule, sample: Tensors, theta: torch.Tensor) -> None:
     """Move the encoder's means toward `theta`, and keep its standard deviations."""
     encoder, rng = module.encoder, np.random.default_rng(0)
     with torch.no_grad():

@@ -1,5 +1,7 @@
 """Starting a model from the data: principal components, clusters, and a topic for each cluster."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch.nn.functional import cross_entropy, one_hot
@@ -32,13 +34,9 @@ def start_from_data(module: TopicModule, sample: Tensors) -> None:
             labels = sample["labels"]
         else:
             labels = cluster_across_batches(points, batch, module.n_topics, module.n_batches)
-        clusters = _summarise(module, sample, labels)
-        arranged = module.arrange_clusters(labels, clusters)
-        if arranged is not labels:
-            labels, clusters = arranged, _summarise(module, sample, arranged)
-        few = np.unique(np.linspace(0, len(labels) - 1, _CELLS_FOR_NOISE).astype(np.int64))
-        theta = one_hot(labels[few], module.n_topics).to(points.dtype)
-        module.start_decoder(clusters, take(sample, few), theta)
+        members = one_hot(labels, module.n_topics).to(points.dtype)
+        labels = module.arrange_clusters(labels, partial(_summarise, module, sample, members))
+        start_decoder(module, sample, one_hot(labels, module.n_topics).to(points.dtype))
         if not module.amortised:
             return
         features = module.encoder.features(sample)
@@ -46,6 +44,13 @@ def start_from_data(module: TopicModule, sample: Tensors) -> None:
             batch_shifts(features, labels, batch, module.n_topics, module.n_batches)
         )
     _start_head(module, features, batch, labels)
+
+
+@torch.no_grad()
+def start_decoder(module: TopicModule, sample: Tensors, members: torch.Tensor) -> None:
+    """Make each topic describe one cluster, given each cell's share in each."""
+    few = np.unique(np.linspace(0, len(members) - 1, _CELLS_FOR_NOISE).astype(np.int64))
+    module.start_decoder(_summarise(module, sample, members), take(sample, few), members[few])
 
 
 def _start_branches(module: TopicModule, sample: Tensors) -> torch.Tensor:
@@ -85,8 +90,7 @@ def _whitening(matrix: torch.Tensor) -> torch.Tensor:
     return (vectors * scales).flip(1).to(matrix)
 
 
-def _summarise(module: TopicModule, sample: Tensors, labels: torch.Tensor) -> dict[str, ClusterCounts]:
-    members = one_hot(labels, module.n_topics).to(module.bias.dtype)
+def _summarise(module: TopicModule, sample: Tensors, members: torch.Tensor) -> dict[str, ClusterCounts]:
     batches = one_hot(sample["batch"], module.n_batches).to(members.dtype)
     return {
         layer: _cluster_counts(counts, module.encoder.branches[layer].depth, members, batches)

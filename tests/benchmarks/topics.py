@@ -1,9 +1,10 @@
-"""The figures of docs/topics.md: `python -m tests.benchmarks.topics {consensus,select} [--cache FOLDER]`."""
+"""The figures of docs/topics.md: `python -m tests.benchmarks.topics {consensus,select} [--cache FOLDER] [--fits N]`."""
 
 import argparse
 import tempfile
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import anndata
 import numpy as np
@@ -12,7 +13,8 @@ import pandas as pd
 import deltatopic_scvi as dt
 from tests.reference import shared_path
 
-N_SEEDS = 20
+N_FITS = 80
+SEEDS = range(1000, 1000 + 3 * N_FITS)  # the defaults were chosen on others
 N_REPEATS = 5
 
 
@@ -28,6 +30,7 @@ def cached_model(folder):
                 stored = dt.DeltaTopic.load(path)
                 self.module.load_state_dict(stored.module.state_dict())
                 self.is_trained_, self.history_ = True, stored.history_
+                self.trainer = SimpleNamespace(interrupted=False)
             else:
                 super().train(seed=seed, **kwargs)
                 self.save(path)
@@ -35,12 +38,12 @@ def cached_model(folder):
     return DeltaTopic
 
 
-def consensus(folder):
-    """Forty seeds, dealt at random into two disjoint halves, five times."""
+def consensus(folder, n_fits):
+    """Two disjoint sets of fits, dealt at random from three times as many seeds, five times."""
     adata, model_class = anndata.read_h5ad(shared_path("data/pancreas.h5ad")), cached_model(folder)
     model_class.setup_anndata(adata)
     for repeat in range(N_REPEATS):
-        halves = np.random.default_rng(repeat).permutation(2 * N_SEEDS).reshape(2, -1).tolist()
+        halves = np.random.default_rng(repeat).permutation(SEEDS).reshape(3, -1)[:2, :n_fits].tolist()
         models = [
             dt.tl.consensus(adata, model_class, seeds=seeds, n_topics=32, progress=False) for seeds in halves
         ]
@@ -50,7 +53,6 @@ def consensus(folder):
             table = model.get_topic_stability()
             table["match"] = pairs.set_index(side)["correlation"]
             table["share"] = np.bincount(theta.argmax(1), minlength=32) / len(theta)
-            table.to_csv(Path(folder) / f"stability_{repeat}_{side}.csv")
             stable = table[table["stable"]]
             yield {
                 "stable": len(stable),
@@ -62,7 +64,7 @@ def consensus(folder):
             }
 
 
-def select(_folder):
+def select():
     """One fit a setting, on 2,000 cells and 1,000 genes."""
     warnings.filterwarnings("ignore", "The gain still rises")
     for truth in (8, 16, 32):
@@ -77,9 +79,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("section", choices=["consensus", "select"])
     parser.add_argument("--cache")
+    parser.add_argument("--fits", type=int, choices=range(3, N_FITS + 1), default=N_FITS, metavar="N")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        for index, row in enumerate(globals()[options.section](options.cache or scratch)):
+        rows = select() if options.section == "select" else consensus(options.cache or scratch, options.fits)
+        for index, row in enumerate(rows):
             print(
                 pd.DataFrame([row]).round(4).to_string(header=not index, index=False, col_space=8), flush=True
             )

@@ -128,7 +128,7 @@ def test_repeated_barcodes_cannot_be_joined(tmp_path):
 
 def test_impossible_options(tmp_path):
     path = layouts.kb_lamanno(tmp_path, COUNTS)
-    with pytest.raises(ValueError, match="ambiguous must be one of"):
+    with pytest.raises(ValueError, match="`ambiguous` must be one of"):
         read_counts(path, ambiguous="drop")
     with pytest.raises(ValueError, match="no ambiguous counts"):
         read_counts(path, ambiguous="spliced")

@@ -3,9 +3,12 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import LambdaCallback
 
 import deltatopic_scvi as dt
 from deltatopic_scvi.tl._alignment import Fits
+from deltatopic_scvi.tl._consensus import _are_enough
+from tests import small
 
 QUICK = {"max_epochs": 12, "accelerator": "cpu"}
 
@@ -16,18 +19,19 @@ def test_shuffled_copies_of_one_fit_average_to_it(n_topics, n_fits, seed):
     rng = np.random.default_rng(seed)
     theta = rng.dirichlet(np.ones(n_topics), 50)
     copies = np.stack([theta[:, rng.permutation(n_topics)] for _ in range(n_fits)])
-    assert np.allclose(Fits(copies).average(1), copies[1])
+    assert np.allclose(Fits(copies).average(), copies[-1])
 
 
 def test_stability_predicts_the_match_with_other_fits():
     rng = np.random.default_rng(0)
     signal, noise = rng.normal(size=(2000, 3)), np.array([0.1, 1, 2])
     first, second = (Fits(signal + noise * rng.normal(size=(16, 2000, 3))) for _ in range(2))
-    theta = first.average(0)
+    theta = first.average()
     single, stability = first.agreement(theta)
     assert np.allclose(single, np.sqrt((1 + noise**2 / 16) / (1 + noise**2)), atol=0.02)
-    matches = np.corrcoef(theta.T, second.average(0).T).diagonal(3)
-    assert np.allclose(stability, matches, atol=0.05)
+    assert np.allclose(stability, np.sqrt((1 + noise**2 / 16) / (1 + noise**2 / 4)), atol=0.02)
+    matches = np.corrcoef(theta.T, second.average().T).diagonal(3)
+    assert (stability < matches + 0.03).all()
 
 
 @pytest.mark.parametrize(
@@ -55,6 +59,46 @@ def test_the_consensus_finds_the_truth_and_saves(name, options, tmp_path):
     loaded = model_class.load(tmp_path)
     pd.testing.assert_frame_equal(loaded.get_topic_stability(), model.get_topic_stability())
     assert np.allclose(loaded.get_latent_representation(adata), theta)
+
+
+@pytest.mark.parametrize(("noise", "n_topics", "enough"), [(0.01, 3, True), (1, 3, False), (1, 600, True)])
+def test_fits_are_added_while_cells_lie_in_unstable_topics(noise, n_topics, enough):
+    rng = np.random.default_rng(0)
+    theta = rng.dirichlet(np.ones(n_topics), 200)
+    assert _are_enough([theta + noise * rng.normal(size=theta.shape) for _ in range(10)]) == enough
+
+
+def test_easy_data_stops_at_ten_fits(capsys):
+    adata = small.simulate()
+    dt.BALSAM.setup_anndata(adata)
+    model = dt.tl.consensus(adata, dt.BALSAM, n_topics=3, train_kwargs=QUICK)
+    assert "10/10" in capsys.readouterr().err
+    assert model.get_topic_stability()["stable"].all()
+
+
+def test_seeded_topics_keep_their_names():
+    adata = small.simulate()
+    prior = pd.DataFrame(np.where(adata.varm["rho"] > 1, 0.8, np.nan), adata.var_names, ["a", "b", "c"])
+    dt.DeltaTopic.setup_anndata(adata)
+    model = dt.tl.consensus(
+        adata, dt.DeltaTopic, seeds=3, n_topics=3, inclusion_prior=prior, train_kwargs=QUICK, progress=False
+    )
+    assert model.topics == ["a", "b", "c"]
+    assert (model.get_latent_representation().argmax(1) == adata.obs["label"].cat.codes).mean() > 0.95
+
+
+@pytest.mark.parametrize("tool", [dt.tl.consensus, dt.tl.select_n_topics])
+def test_ctrl_c_ends_the_whole_series(tool):
+    adata, presses = small.simulate(), []
+    dt.BALSAM.setup_anndata(adata)
+
+    def press(*_):
+        presses.append(True)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tool(adata, dt.BALSAM, train_kwargs={"callbacks": [LambdaCallback(on_train_epoch_end=press)]})
+    assert len(presses) == 1
 
 
 def test_bad_arguments_are_refused_before_any_fit():

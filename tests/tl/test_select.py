@@ -50,7 +50,9 @@ def test_the_gain_of_the_truth_is_its_divergence_and_scored_genes_are_hidden():
             return rates[np.ix_(seen.obs_names.astype(int), gene_list.astype(int))]
 
     held_out = HeldOut(adata, {"layer": None, "batch_key": None}, 0)
-    assert held_out.gain(Oracle()) == pytest.approx(0.75 * np.log(1.5) + 0.25 * np.log(0.5), abs=0.004)
+    assert held_out.gains(Oracle()).mean() == pytest.approx(
+        0.75 * np.log(1.5) + 0.25 * np.log(0.5), abs=0.004
+    )
     assert not np.intersect1d(held_out.train_rows, held_out.test_rows).size
 
 
@@ -60,7 +62,15 @@ def test_the_gain_of_the_truth_is_its_divergence_and_scored_genes_are_hidden():
 )
 def test_negligible_or_uncertain_gains_buy_no_more_topics(gains, expected):
     fits = pd.DataFrame({"n_topics": np.repeat([4, 8, 16], 2), "gain": gains})
-    assert _recommend(fits, ["n_topics"]).n_topics == expected
+    assert _recommend(fits, pd.DataFrame(np.outer(gains, np.ones(5))), ["n_topics"]).n_topics == expected
+
+
+@pytest.mark.parametrize(("scatter", "expected"), [(0.001, 8), (0.05, 4)])
+def test_a_lead_that_rests_on_a_few_test_cells_buys_no_more_topics(scatter, expected):
+    cells = np.random.default_rng(0).normal(0.3, 0.2, 20)
+    by_cell = pd.DataFrame([cells - 0.2, cells, cells + 0.01 + scatter * np.resize([-1, 1], 20), cells])
+    fits = pd.DataFrame({"n_topics": [2, 4, 8, 16], "gain": by_cell.mean(axis=1)})
+    assert _recommend(fits, by_cell, ["n_topics"]).n_topics == expected
 
 
 @pytest.mark.parametrize(("grid", "message"), [([], "nothing to try"), ([2, 64], "only 30 cells")])

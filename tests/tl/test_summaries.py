@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 import deltatopic_scvi as dt
+from tests import small
 
 
 def test_topics_by_group_are_means():
@@ -45,3 +46,12 @@ def test_case_counts_where_the_lists_agree_on_it():
 def test_bad_loadings_are_explained(loadings, message):
     with pytest.raises((TypeError, ValueError), match=message):
         dt.tl.marker_scores(loadings, {"set": ["a"]})
+
+
+def test_genes_that_the_model_lacks_are_left_out_of_an_annotated_anndata():
+    adata = small.simulate()
+    model = small.fit(adata[:, :100].copy(), dt.BALSAM)
+    model.annotate(adata)
+    markers = {"some": adata.var_names[80:120]}
+    for tool in (dt.tl.marker_scores, dt.tl.gsea):
+        pd.testing.assert_frame_equal(tool(adata, markers), tool(model.get_loadings(), markers))

@@ -1,24 +1,19 @@
 """Turn what users pass as proportions, loadings or cell labels into checked tables."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .. import _keys
+from . import _keys
+from ._checks import require_choice, require_column, some
 
 Proportions: TypeAlias = AnnData | pd.DataFrame | np.ndarray
 Loadings: TypeAlias = AnnData | pd.DataFrame | pd.Series
 Labels: TypeAlias = str | Sequence[Any] | np.ndarray | pd.Series
-
-
-def some(values: Iterable[Any], limit: int = 5) -> str:
-    """The first few values, for a message."""
-    values = list(values)
-    return ", ".join(repr(str(value)) for value in values[:limit]) + (", ..." if len(values) > limit else "")
 
 
 def numeric_table(table: pd.DataFrame | np.ndarray, what: str) -> pd.DataFrame:
@@ -73,15 +68,19 @@ def stored_components(adata: AnnData) -> list[str]:
     return components
 
 
+def stored_table(adata: AnnData, key: str) -> pd.DataFrame:
+    """A genes x topics table in `varm`, without the genes that the model doesn't know, which are all NaN."""
+    return adata.varm[key].dropna(how="all")
+
+
 def as_loadings(data: Loadings, component: str | None = None) -> pd.DataFrame:
     """Genes x topics, one row a name: where a name repeats, each topic keeps its strongest loading."""
     if isinstance(data, AnnData):
         components = stored_components(data)
         if component is None and len(components) == 1:
             component = components[0]
-        if component not in components:
-            raise ValueError(f"`component` must be one of {some(components)}, not {component!r}.")
-        data = data.varm[_keys.loadings_key(component)]
+        require_choice("component", component, components)
+        data = stored_table(data, _keys.loadings_key(str(component)))
     elif isinstance(data, pd.Series):
         data = data.to_frame(_keys.topic_names(1)[0] if data.name is None else data.name)
     if not isinstance(data, pd.DataFrame):
@@ -99,6 +98,11 @@ def as_loadings(data: Loadings, component: str | None = None) -> pd.DataFrame:
     return table
 
 
+def without_ensembl_version(names: pd.Index) -> pd.Index:
+    """`ENSG00000254647.7` as `ENSG00000254647`, and other names as they are."""
+    return names.str.replace(r"^(ENS[A-Z]*\d+)\.\d+$", r"\1", regex=True)
+
+
 def match_genes(genes: pd.Index, wanted: pd.Index, source: str) -> np.ndarray:
     """The position of each wanted name among the unique `genes`, or -1.
 
@@ -107,8 +111,7 @@ def match_genes(genes: pd.Index, wanted: pd.Index, source: str) -> np.ndarray:
     """
     exact = genes.get_indexer(wanted)
     ours, theirs = (
-        names.astype(str).str.strip().str.upper().str.replace(r"^(ENS[A-Z]*\d+)\.\d+$", r"\1", regex=True)
-        for names in (genes, wanted)
+        without_ensembl_version(names.astype(str).str.strip().str.upper()) for names in (genes, wanted)
     )
     unambiguous = ~ours.duplicated(keep=False)
     loose = np.append(np.flatnonzero(unambiguous), -1)[ours[unambiguous].get_indexer(theirs)]
@@ -129,9 +132,7 @@ def as_groups(groupby: Labels, data: Proportions, cells: pd.Index) -> pd.Categor
     if isinstance(groupby, str):
         if not isinstance(data, AnnData):
             raise TypeError("Without an AnnData, `groupby` must be the labels themselves, one a cell.")
-        if groupby not in data.obs:
-            raise KeyError(f"`obs` has no column {groupby!r}. It has {some(data.obs.columns, 20)}.")
-        groupby = data.obs[groupby]
+        groupby = require_column(data.obs, groupby, "obs")
     if isinstance(groupby, pd.Series) and not groupby.index.equals(cells):
         unnamed = isinstance(cells, pd.RangeIndex) or isinstance(groupby.index, pd.RangeIndex)
         if groupby.index.is_unique and cells.isin(groupby.index).all():

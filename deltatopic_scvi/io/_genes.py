@@ -1,15 +1,10 @@
-"""The names that the readers give to layers, genes and samples."""
+"""The names that the readers give to genes."""
 
 from collections.abc import Iterable
-from itertools import islice
 
 import pandas as pd
 
-AMBIGUOUS = "ambiguous"
-MATURE, NASCENT = "mature", "nascent"  # kb-python's layers
-GENE_ID, GENE_SYMBOL = "gene_id", "gene_symbol"
-SAMPLE = "sample"
-ATTACHED = "layers_attached"
+from .._keys import GENE_ID, GENE_SYMBOL
 
 ID_COLUMNS = (GENE_ID, "gene_ids", "Accession", "ensembl_id", "target_name")
 SYMBOL_COLUMNS = (GENE_SYMBOL, "gene_symbols", "Gene", "gene_name", "symbol", "feature_name")
@@ -27,8 +22,3 @@ def gene_table(ids: Iterable[str] | None, symbols: Iterable[str] | None, *, by_s
         named = var[GENE_SYMBOL].mask(var[GENE_SYMBOL].fillna("") == "", names)
         names = named.mask(named.duplicated(keep=False), named + "_" + names)
     return var.set_axis(pd.Index(names).rename(None))
-
-
-def examples(names: Iterable[object]) -> str:
-    """The first few names, for a message."""
-    return ", ".join(repr(str(name)) for name in islice(names, 3))
