@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from anndata import AnnData
 from numpy.typing import ArrayLike, NDArray
-from scipy import sparse
+from scipy import stats
 from scvi import REGISTRY_KEYS
 from scvi.data import AnnDataManager
 from scvi.data.fields import LayerField
@@ -19,6 +19,8 @@ from .._checks import require_choice, require_count, require_positive
 from .._inputs import as_groups
 from ..calls import q_values
 from ..data import Cells, Rows, Tensors
+from ..tl._intervals import outside_interval
+from ._group_counts import GroupCounts
 from ._predictive import perturb, spreads
 
 if TYPE_CHECKING:
@@ -27,7 +29,6 @@ if TYPE_CHECKING:
 Batches = list[int | None] | None
 
 _REST = "Rest"
-_RAW_STATISTICS = ("raw_mean", "non_zeros_proportion", "raw_normalized_mean")
 
 
 def differential_expression(
@@ -64,6 +65,7 @@ def differential_expression(
     mode, delta, fdr_target
         `"vanilla"` gives the probability that a gene is higher in group 1. `"change"` gives the probability
         that its log2 fold change exceeds `delta`, the fold change itself, and calls at this error rate.
+        A call also needs enough counts in the two groups to rule out chance.
     all_stats
         Whether to add summaries of the layer's raw counts.
     batch_correction, batchid1, batchid2
@@ -93,7 +95,7 @@ def differential_expression(
     cells, rng = self._cells(adata), np.random.default_rng(seed)
     groups, comparisons = _comparisons(adata, cells, groupby, group1, group2, idx1, idx2)
     batches = _batch_codes(self, batch_correction, batchid1, batchid2)
-    sums = _raw_sums(cells, name, groups, batch_size)
+    raw = GroupCounts(cells, name, groups, batch_size)
     drawn = [
         [rng.choice(np.flatnonzero(groups.isin(side)), n_samples_overall) for side in sides]
         for sides in comparisons.values()
@@ -105,20 +107,31 @@ def differential_expression(
     for number, ((first, second), sides) in enumerate(
         track(list(comparisons.items()), description="DE...", disable=silent)
     ):
-        means = np.stack(
-            [sums[:, groups.categories.isin(side)].sum(1) / groups.isin(side).sum() for side in sides], 1
-        )
-        columns = posterior.test(drawn[number], means[0], batches, mode=mode, delta=delta, **kwargs)
+        means = [raw.means(side) for side in sides]
+        mean_counts = np.stack([side["raw_mean"] for side in means])
+        columns = posterior.test(drawn[number], mean_counts, batches, mode=mode, delta=delta, **kwargs)
         if all_stats:
-            for statistic, values in zip(_RAW_STATISTICS, means, strict=True):
-                columns |= {f"{statistic}1": values[0], f"{statistic}2": values[1]}
+            columns |= {f"{name}{i}": side[name] for name in means[0] for i, side in enumerate(means, 1)}
         result = pd.DataFrame(columns, self.genes)[measured]
         if mode == "change":
-            result[f"is_de_fdr_{fdr_target}"] = q_values(result["proba_de"].to_numpy()) <= fdr_target
+            qvalues = q_values(result["proba_de"].to_numpy())
+            if not {"change_fn", "m1_domain_fn"} & kwargs.keys():
+                variance = raw.log2_variance(sides[0]) + raw.log2_variance(sides[1])
+                qvalues = np.maximum(qvalues, _beyond_chance(result, np.sqrt(variance[measured])))
+            result[f"is_de_fdr_{fdr_target}"] = qvalues <= fdr_target
         if idx1 is None:
             result = result.assign(comparison=f"{first} vs {second}", group1=first, group2=second)
         results.append(result.sort_values("bayes_factor", ascending=False, kind="stable"))
     return pd.concat(results)
+
+
+def _beyond_chance(result: pd.DataFrame, sd: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Q-values for fold changes beyond `delta`, given how far the groups' counts could stray.
+
+    scvi's probabilities take the loadings for known, and those of a rare gene are mostly noise.
+    """
+    pvalues = outside_interval(result["lfc_mean"].to_numpy(), sd, result["delta"].to_numpy())
+    return stats.false_discovery_control(pvalues)
 
 
 def _comparisons(
@@ -160,26 +173,6 @@ def _batch_codes(model: "TopicModel", correct: bool, *chosen: Sequence[str] | No
         return [None, None]
     everything = model._categories(REGISTRY_KEYS.BATCH_KEY)
     return [[model._batch_code(name) for name in (everything if ids is None else ids)] for ids in chosen]
-
-
-def _raw_sums(
-    cells: Cells, layer: str, groups: pd.Categorical, batch_size: int | None
-) -> NDArray[np.float64]:
-    """Statistics x groups x genes: the summed counts, non-zeros and counts per 10,000, in one pass."""
-    sums, done = np.zeros(()), 0
-    for tensors in cells.chunks(cells.rows(), torch.device("cpu"), batch_size):
-        counts, n_cells = tensors["counts"][layer], len(tensors["batch"])
-        places = (groups.codes[done : done + n_cells], np.arange(n_cells))
-        members = sparse.csr_matrix((np.ones(n_cells), places), (len(groups.categories), n_cells))
-        matrix, scaled = (
-            counts.to_scipy(),
-            members @ sparse.diags(1e4 / counts.totals.clamp_min(1e-9).numpy()),
-        )
-        sums = sums + np.stack(
-            [x.toarray() for x in (members @ matrix, members @ (matrix > 0), scaled @ matrix)]
-        )
-        done += n_cells
-    return sums
 
 
 class _Posterior:

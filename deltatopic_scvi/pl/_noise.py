@@ -13,7 +13,7 @@ from .._checks import some
 from .._inputs import numeric_table, pick_topics, stored_table
 from .._keys import DISPERSIONS, MEANS
 from ..tl._noise import dispersion_trend
-from ._axes import new_axes, plain, side_legend
+from ._axes import name_points, new_axes, plain, side_legend
 from ._palette import Palette, colors_for
 
 _MAX_POINTS = 30_000
@@ -80,20 +80,13 @@ def mean_dispersion(
         # The ends rest on a few genes.
         inner = slice(len(order) // 100, len(order) - len(order) // 100)
         ax.plot(x[order, column][inner], trend[inner], color=colors[column], path_effects=halo)
+    tops = []
     for row in np.flatnonzero(means.index.isin(named)):
         ax.plot(x[row], y[row], color="black", lw=0.6, zorder=3)
         ax.scatter(x[row], y[row], 24, colors, edgecolors="black", lw=0.6, zorder=4)
-        top = (x[row, y[row].argmax()], y[row].max())
-        ax.annotate(
-            plain(means.index[row]),
-            top,
-            (4, 3),
-            textcoords="offset points",
-            size=8,
-            path_effects=halo,
-            zorder=5,
-        )
+        tops.append((plain(means.index[row]), x[row, y[row].argmax()], y[row].max()))
     ax.set(xscale="log", yscale="log", xlabel="Mean μ (share of a cell's counts)", ylabel="Dispersion φ")
+    name_points(ax, tops, path_effects=halo, zorder=5)
     ax.spines[["top", "right"]].set_visible(False)
     side_legend(ax, dict(zip(shown, colors, strict=True)))
     return ax

@@ -75,13 +75,17 @@ def structure(
         heights = np.column_stack([heights, stacked.sum(axis=1) - heights.sum(axis=1)])
 
     legend_inches = legend * -(-len(colors) // 16) * (0.4 + longest_inches(colors))
-    ax = new_axes(ax, plot_inches + 0.7 + legend_inches, 3 + longest_inches(groups.categories))
+    label_inches = np.array([longest_inches([group]) for group in groups.categories])
+    level = (label_inches + 0.05 < widths * plot_inches).all() and ax is None  # users' axes may be narrower
+    ax = new_axes(ax, plot_inches + 0.7 + legend_inches, 3 + (0.2 if level else label_inches.max()))
     ax.stackplot(x, heights.T, colors=list(colors.values()), step="post", lw=0, aa=False, rasterized=True)
     ax.set(xlim=(0, x[-1]), ylim=(0, 1), ylabel="Topic proportion", xticks=[])
     if groupby is None:
         ax.set_xlabel("Cells")
     else:
-        ax.set_xticks(starts + widths / 2, plain_all(groups.categories), rotation=90, fontsize=9)
+        ax.set_xticks(
+            starts + widths / 2, plain_all(groups.categories), rotation=0 if level else 90, fontsize=9
+        )
     ax.spines[["top", "right", "bottom"]].set_visible(False)
     if legend:
         side_legend(ax, dict(reversed(colors.items())))  # top down, as they are stacked

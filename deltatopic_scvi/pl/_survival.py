@@ -12,7 +12,7 @@ from statsmodels.duration.survfunc import SurvfuncRight
 from .._checks import require_choice, some
 from .._inputs import pick_topics
 from ..tl._survival import SurvivalResult, log_rank
-from ._axes import longest_inches, new_axes, plain, plain_all
+from ._axes import longest_inches, name_points, new_axes, plain, plain_all
 from ._palette import Palette, colors_for
 
 _Z_95 = stats.norm.ppf(0.975)
@@ -198,19 +198,7 @@ def volcano(
     reach, top = 1.15 * np.abs(x).max(initial=0.01), 1.15 * y.max(initial=2)
     ax.set(xlim=(-reach, reach), ylim=(-0.03 * top, top), ylabel="−log₁₀ p")
     ax.set_title(f"{found.sum()} of {len(meta)} topics at FDR {fdr:g} ({effects} effects)")
-    ceiling = {True: np.inf, False: np.inf}  # each side's labels step down, so that none overlaps
-    for point in np.flatnonzero(found)[:n_labels]:
-        right = bool(x[point] > 0)
-        height = min(y[point], ceiling[right])
-        ceiling[right] = height - 0.045 * top
-        ax.annotate(
-            plain(meta["topic"].iloc[point]),
-            (x[point], y[point]),
-            (x[point] + (0.08 if right else -0.08) * reach, height),
-            ha="left" if right else "right",
-            va="center",
-            fontsize=8,
-            arrowprops={"arrowstyle": "-", "color": _GREY, "lw": 0.5, "relpos": (0 if right else 1, 0.5)},
-        )
+    named = np.flatnonzero(found)[:n_labels]
+    name_points(ax, zip(plain_all(meta["topic"].iloc[named]), x[named], y[named], strict=True))
     _ratio_axis(ax)
     return ax

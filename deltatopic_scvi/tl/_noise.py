@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 from scipy import stats
 from statsmodels.nonparametric.smoothers_lowess import lowess
 
+from ._intervals import outside_interval
+
 _LEAST_FOR_TREND = 40
 
 
@@ -33,8 +35,7 @@ def differential_noise(
         [logs[:, 0] - logs[:, 1] for logs in (trend, _through_total(means, log_dispersions))]
     )
     low, high = explained.clip(max=0).sum(0), explained.clip(min=0).sum(0)
-    distance, reach = np.abs(ratio - (low + high) / 2), (high - low) / 2 + np.log(min_fold)
-    pvalues = np.minimum(stats.norm.sf((distance - reach) / sd) + stats.norm.sf((distance + reach) / sd), 1)
+    pvalues = outside_interval(ratio - (low + high) / 2, sd, (high - low) / 2 + np.log(min_fold))
     return pd.DataFrame(
         {
             "log_ratio": ratio,

@@ -2,7 +2,10 @@
 
 from functools import cache
 
+import numpy as np
+import pandas as pd
 import scanpy as sc
+from scipy.special import softmax
 
 import deltatopic_scvi as dt
 
@@ -33,3 +36,10 @@ def trained(name):
     model = untrained(name)
     model.train(max_epochs=15, enable_progress_bar=False)
     return model
+
+
+def true_log2_fold_change(adata, layer, groups="ab"):
+    loadings = adata.varm["rho"] + (adata.varm["delta"] if layer == "spliced" else 0)
+    logits = adata.obsm["theta"] @ loadings.T + adata.varm[f"{layer}_bias"].mean(1)
+    a, b = (np.log2(softmax(logits[adata.obs["label"] == group], 1)).mean(0) for group in groups)
+    return pd.Series(a - b, adata.var_names)

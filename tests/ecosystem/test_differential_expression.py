@@ -2,19 +2,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import scvi
-from scipy.special import softmax
 
 import deltatopic_scvi as dt
-from tests.ecosystem.models import N_GENES, simulated, trained, untrained
+from tests.ecosystem.models import N_GENES, simulated, trained, true_log2_fold_change, untrained
 
 QUICK = {"silent": True, "n_samples_overall": 400}
-
-
-def true_log2_fold_change(adata, layer):
-    loadings = adata.varm["rho"] + (adata.varm["delta"] if layer == "spliced" else 0)
-    logits = adata.obsm["theta"] @ loadings.T + adata.varm[f"{layer}_bias"].mean(1)
-    a, b = (np.log2(softmax(logits[adata.obs["label"] == group], 1)).mean(0) for group in "ab")
-    return pd.Series(a - b, adata.var_names)
 
 
 def test_fold_changes_and_calls_are_the_layers_true_ones(name):
@@ -35,7 +27,16 @@ def test_fold_changes_and_calls_are_the_layers_true_ones(name):
         assert 0.6 < np.polyfit(truths[layer], result["lfc_mean"], 1)[0] < 1.1  # the prior shrinks
         agreement = (truths[layer] * np.sign(result["lfc_mean"]))[result["is_de_fdr_0.05"]]
         assert len(agreement) >= 5
-        assert (agreement > 0).mean() >= 0.95
+        assert (agreement > 0.25).mean() >= 0.9
+
+
+def test_known_conditions_that_differ_only_by_chance_give_no_call():
+    adata = dt.datasets.simulate(200, 300, 1)
+    adata.obs["half"] = np.arange(200) % 2
+    dt.NoisyTopic.setup_anndata(adata, labels_key="half")
+    model = dt.NoisyTopic(adata)
+    model.train(max_epochs=10, enable_progress_bar=False)
+    assert not model.differential_expression(groupby="half", mode="change", **QUICK)["is_de_fdr_0.05"].any()
 
 
 def test_random_halves_give_no_call(model):
