@@ -1,5 +1,6 @@
 """The output folders of kb-python, STARsolo and alevin-fry."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,6 +116,12 @@ def _alevin_fry(output: Output) -> _Layout:
     barcodes = read_names(output.require("quants_mat_rows.txt"))
     table = output.find("gene_id_to_name.tsv", "../gene_id_to_name.tsv")  # simpleaf writes it
     symbols = read_table(table).set_index(0).get(1) if table else None
+    if symbols is not None and not symbols.index.isin(genes).any():
+        warnings.warn(
+            f"{table} starts with {some(symbols.index)}, not with gene ids like {some(genes)}, so genes are "
+            "named by id. Put the ids in its first column and the symbols in its second.",
+            stacklevel=5,
+        )
     return [MatrixFile(path, barcodes, genes, _THREE_LAYERS, side_by_side=True)], symbols
 
 

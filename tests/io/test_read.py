@@ -135,6 +135,9 @@ def test_alevin_fry_with_one_name_a_gene_and_simpleafs_symbols(tmp_path):
     adata = read_counts(tmp_path)
     assert adata.var_names.tolist() == ["A", "ENSG00001", "ENSG00002", "D", "ENSG00004"]
     assert_layers(adata, spliced=COUNTS.spliced + COUNTS.ambiguous, unspliced=COUNTS.unspliced)
+    layouts.write_lines(tmp_path / "af_quant/gene_id_to_name.tsv", ["D\tENSG00003"])
+    with pytest.warns(UserWarning, match="ids in its first column"):
+        assert read_counts(tmp_path).var_names[3] == "ENSG00003"
 
 
 def test_prefixed_files_of_several_runs_in_one_folder(tmp_path):
