@@ -48,9 +48,15 @@ class _Posterior:
         self._prior_logit = (
             torch.stack([part.prior_logit for part in loadings], 1).cpu().clamp_max(_MAX_PRIOR_LOGIT)
         )
-        spike_variance = _SPIKE_SD**2 + _LEAK**2 * self._trained.square().mean(2)
+        # Surplus topics have no loadings, and would outvote the others on what is typical of a gene.
+        self._in_use = torch.stack([pools.leading_topics() for pools in self._pools.values()]).any(0).cpu()
+        spike_variance = _SPIKE_SD**2 + _LEAK**2 * self._trained[:, :, self._in_use].square().mean(2)
         self._spike_variance = spike_variance.clamp_max(self._slab_variance / 16)
-        self._zero = torch.zeros(self._trained.shape[1:])
+        depth = torch.stack([pools.observed.sum(0) for pools in self._pools.values()]).amin(0).cpu()
+        self._pilot = depth.argsort(descending=True, stable=True)[:_PILOT_GENES]
+        # Frequencies don't change when all of a topic's loadings move together, so training leaves that loose.
+        # The median is safe. Fitting it to the counts is not, since surplus topics are nearly collinear.
+        self._zero = self._trained[self._pilot].median(0).values
         self._prior_fall = torch.zeros(len(loadings), 1)
         self.genes_a_chunk = 64 * max(_FLOATS_A_CHUNK // self._zero.numel() ** 2 // 64, 1)
 
@@ -68,7 +74,7 @@ class _Posterior:
         trained = self._trained[genes] - self._zero
         # All topics but one being on, against a moved bias, fits as well as that one being on, and a chain
         # that starts there stays there.
-        start = trained - trained.median(2, keepdim=True).values
+        start = trained - trained[:, :, self._in_use].median(2, keepdim=True).values * self._in_use
         # The first component must be free to carry a layer's whole effect, however training split it.
         reach = torch.cat([start.cumsum(1).abs().amax(1, keepdim=True), start[:, 1:]], 1)
         return gibbs(
@@ -82,26 +88,11 @@ class _Posterior:
         )
 
     def fit_prior(self) -> None:
-        """Learn from the best-measured genes where each topic's zero lies, and how rare effects are."""
-        depth = torch.stack([pools.observed.sum(0) for pools in self._pools.values()]).amin(0).cpu()
-        genes = depth.argsort(descending=True, stable=True)[:_PILOT_GENES]
-        evidence, self._zero = self.evidence(genes), self._trained[genes].median(0).values
+        """Learn from the best-measured genes how rare effects are."""
+        evidence = self.evidence(self._pilot)
         for _ in range(_PILOT_ROUNDS):
-            summary = self.infer(genes, evidence, _PILOT_SWEEPS)
-            self._zero += _offset_of_zero(summary, evidence, self._spike_variance[genes])
-            self._prior_fall = _best_fall(
-                summary.pip.logit(1e-7) - self._prior_fall, self._prior_logit[genes]
-            )
-
-
-def _offset_of_zero(summary: Summary, evidence: Evidence, spike_variance: torch.Tensor) -> torch.Tensor:
-    """How far the loadings that are off lie from zero, in each topic.
-
-    Frequencies don't change when all of a topic's loadings move together, so training leaves that loose.
-    """
-    precision = evidence.precision.diagonal(dim1=1, dim2=2).reshape(summary.pip.shape).clamp_min(1e-6)
-    spike = spike_variance[:, :, None]
-    return (summary.spike / spike).sum(0) / (((1 - summary.pip) / (spike + 1 / precision)).sum(0) + 1)
+            pip = self.infer(self._pilot, evidence, _PILOT_SWEEPS).pip
+            self._prior_fall = _best_fall(pip.logit(1e-7) - self._prior_fall, self._prior_logit[self._pilot])
 
 
 def _best_fall(posterior_logit: torch.Tensor, prior_logit: torch.Tensor) -> torch.Tensor:

@@ -32,6 +32,11 @@ class Pools:
         design = pad(theta, (0, 1), value=1.0)
         return design, (design[:, :, None] * design[:, None, :]).flatten(1)
 
+    def leading_topics(self) -> torch.Tensor:
+        """Whether each topic is the largest in some pool."""
+        largest = self._theta_sums.argmax(1)[self.sizes > 0]
+        return torch.bincount(largest, minlength=self._theta_sums.shape[1]) > 0
+
     def add_expected(self, totals: torch.Tensor, rates: torch.Tensor, pool: torch.Tensor) -> torch.Tensor:
         """Add what some cells' Dirichlet rates predict, and return the worth of each cell's molecules."""
         concentration = rates.sum(1)

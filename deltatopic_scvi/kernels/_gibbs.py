@@ -38,8 +38,6 @@ class Summary(NamedTuple):
     effect: torch.Tensor
     """The coefficient's mean, counting it as zero when off."""
     sd: torch.Tensor
-    spike: torch.Tensor
-    """The coefficient's mean, counting it as zero when on."""
 
 
 def gibbs(
@@ -68,12 +66,12 @@ def gibbs(
         rng.standard_normal((n_sweeps, n_topics, 2), np.float32),
         rng.random((n_sweeps, n_topics), np.float32),
     )
-    sums = empty(len(inputs[0]), n_components, n_topics, 4, WIDTH).zero_()
+    sums = empty(len(inputs[0]), n_components, n_topics, 3, WIDTH).zero_()
     n_skipped = int(_BURN_IN * n_sweeps)
     _sample(*inputs, normals, uniforms, n_skipped, sums)
     means = sums.permute(3, 0, 4, 1, 2).flatten(1, 2)[:, :n_genes] / (n_sweeps - n_skipped)
-    pip, effect, square, spike = means
-    return Summary(pip.clamp(0, 1), effect, (square - effect.square()).clamp_min(0).sqrt(), spike)
+    pip, effect, square = means
+    return Summary(pip.clamp(0, 1), effect, (square - effect.square()).clamp_min(0).sqrt())
 
 
 def _in_lanes(tensor: torch.Tensor) -> torch.Tensor:
@@ -166,11 +164,9 @@ def _sample_tile(
                     below += chance
                     # Averaging over the states, not the draws, takes most of the noise out.
                     if sweep >= n_skipped and state >> component & 1:
-                        accumulate(out, 4 * row, chance)
-                        accumulate(out, 4 * row + WIDTH, chance * load(scratch, at + _MEAN))
-                        accumulate(out, 4 * row + 2 * WIDTH, chance * load(scratch, at + _SQUARE))
-                    elif sweep >= n_skipped:
-                        accumulate(out, 4 * row + 3 * WIDTH, chance * load(scratch, at + _MEAN))
+                        accumulate(out, 3 * row, chance)
+                        accumulate(out, 3 * row + WIDTH, chance * load(scratch, at + _MEAN))
+                        accumulate(out, 3 * row + 2 * WIDTH, chance * load(scratch, at + _SQUARE))
                 change = load(draws, row) - new
                 store(draws, row, new)
                 for k in range(0, size * WIDTH, WIDTH):

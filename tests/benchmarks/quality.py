@@ -31,6 +31,16 @@ def fit(adata, seed, n_topics=32, model_class=None):
     return model
 
 
+def discoveries(model, component, real):
+    table = model.get_gene_table(component, fdr=0.05)
+    found = real[model.genes.get_indexer(table["gene"]), pd.Index(model.topics).get_indexer(table["topic"])]
+    return {
+        f"{component} true discoveries": found.sum(),
+        f"{component} false discoveries": (~found).sum(),
+        f"{component} FDP": (~found).sum() / max(len(found), 1),
+    }
+
+
 def against_truth(adata, seed, model_class=None):
     model = fit(adata, seed, adata.varm["rho"].shape[1], model_class)
     theta = model.get_latent_representation()
@@ -38,24 +48,12 @@ def against_truth(adata, seed, model_class=None):
     figures = {"NMI": normalized_mutual_info_score(adata.obs["label"], theta.argmax(1))}
     for component in model.module.components():
         truth = adata.varm["rho"] + adata.varm["delta"] if component == "beta" else adata.varm[component]
-        real = pd.DataFrame(truth[:, np.argsort(order)] != 0, adata.var_names, model.topics)
-        table = model.get_gene_table(component, fdr=0.05)
-        found = real.to_numpy()[
-            real.index.get_indexer(table["gene"]), real.columns.get_indexer(table["topic"])
-        ]
-        figures |= {
-            f"{component} precision at 100": yardstick.precision_at_100(
-                truth, model.get_loadings(component).to_numpy()[:, order]
-            ),
-            f"{component} true discoveries": found.sum(),
-            f"{component} false discoveries": (~found).sum(),
-            f"{component} FDP": (~found).sum() / max(len(found), 1),
-        }
+        real, loadings = truth[:, np.argsort(order)] != 0, model.get_loadings(component).to_numpy()
+        figures[f"{component} precision at 100"] = yardstick.precision_at_100(truth, loadings[:, order])
+        figures |= discoveries(model, component, real)
         for calibrated in (True, False):
             pip = model.get_inclusion_probabilities(component, calibrated=calibrated).to_numpy().ravel()
-            bins = pd.DataFrame({"pip": pip, "real": real.to_numpy().ravel(), "n": 1}).groupby(
-                np.digitize(pip, BINS)
-            )
+            bins = pd.DataFrame({"pip": pip, "real": real.ravel(), "n": 1}).groupby(np.digitize(pip, BINS))
             curve.append(bins.sum().assign(component=component, calibrated=calibrated))
     return figures
 
@@ -70,6 +68,22 @@ def negative_binomial(seed):
         8000, 3000, 12, seed=seed, depth=(2500, 700), depth_sd=0.4, dispersion=0.5, topic_sizes=sizes
     )
     return against_truth(adata, seed)
+
+
+def surplus_case(n_true, **options):
+    """The default 32 topics, on data that needs fewer. Every call in an unused topic counts as false."""
+
+    def case(seed):
+        adata = dt.datasets.simulate(4000, 2000, n_true, seed=100 + seed, **options)
+        model, figures = fit(adata, seed), {}
+        theta, truth = model.get_latent_representation(), adata.obsm["theta"]
+        partners = (theta.T @ (truth - truth.mean(0))).argmax(1)
+        used = (np.bincount(theta.argmax(1), minlength=model.n_topics) >= 5) & (n_true > 1)
+        for component in ("rho", "delta"):
+            figures |= discoveries(model, component, (adata.varm[component][:, partners] != 0) & used)
+        return figures
+
+    return case
 
 
 def held_out_pancreas(seed):
@@ -101,6 +115,11 @@ CASES = {
     "balsam": yardstick_case(dt.BALSAM),
     "no-delta": yardstick_case(delta_density=0),
     "dealt-pancreas": dealt_pancreas,
+    "surplus": surplus_case(8),
+    "surplus-negative-binomial": surplus_case(8, dispersion=0.5),
+    "surplus-three": surplus_case(3),
+    "no-structure": surplus_case(1),
+    "no-structure-negative-binomial": surplus_case(1, dispersion=0.5),
 }
 
 

@@ -16,23 +16,26 @@ def simulate(**options):
 
 
 def true_effects(model, component):
-    """The truth, in the order of the fitted topics."""
+    """The truth, in the order of the fitted topics, of which the unused have no genes."""
     adata = model.adata
     truth = adata.varm["rho"] + adata.varm["delta"] if component == "beta" else adata.varm[component]
-    order = (model.get_latent_representation(refine=False).T @ adata.obsm["theta"]).argmax(1)
-    return pd.DataFrame(truth[:, order], adata.var_names, model.topics)
+    theta = model.get_latent_representation(refine=False)
+    order, used = (theta.T @ adata.obsm["theta"]).argmax(1), np.isin(range(model.n_topics), theta.argmax(1))
+    return pd.DataFrame(truth[:, order] * used, adata.var_names, model.topics)
 
 
 @pytest.mark.parametrize(
-    ("model_class", "options"),
+    ("model_class", "n_topics", "options"),
     [
-        (dt.DeltaTopic, {"layer_offset_sd": 1}),
-        (dt.DeltaTopic, {"dispersion": 0.5, "topic_sizes": [1, 1, 2, 3, 5, 8]}),
-        (dt.BALSAM, {}),
+        (dt.DeltaTopic, 6, {"layer_offset_sd": 1}),
+        (dt.DeltaTopic, 6, {"dispersion": 0.5, "topic_sizes": [1, 1, 2, 3, 5, 8]}),
+        (dt.BALSAM, 6, {}),
+        (dt.DeltaTopic, 32, {}),
+        (dt.BALSAM, 32, {}),
     ],
 )
-def test_discoveries_keep_their_error_rate(model_class, options):
-    model = small.train(small.build(simulate(**options), model_class, n_topics=6), max_epochs=20)
+def test_discoveries_keep_their_error_rate(model_class, n_topics, options):
+    model = small.train(small.build(simulate(**options), model_class, n_topics=n_topics), max_epochs=None)
     for component in model.module.components():
         truth, table = true_effects(model, component), model.get_gene_table(component, fdr=0.05)
         found = truth.stack().loc[list(zip(table["gene"], table["topic"], strict=True))].to_numpy()
