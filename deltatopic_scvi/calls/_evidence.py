@@ -81,6 +81,22 @@ def _extra_dispersion(observed: torch.Tensor, expected: torch.Tensor, sizes: tor
     return (excess / ((weight * expected.square() / sizes).sum(1, keepdim=True) + 1e-12)).clamp_min(0)
 
 
+def with_free_surplus(evidence: Evidence, trained: torch.Tensor, in_use: torch.Tensor) -> Evidence:
+    """One layer's evidence, with a level that all surplus topics share integrated out.
+
+    The prior leaves them part of every cell, and that part stands for the average cell. Held at zero, they
+    would make the average the baseline, so a gene that is up in one topic would be called down in the rest.
+    """
+    surplus = pad((~in_use).to(trained), (0, 1))
+    variance = trained[:, in_use].square().mean(1)
+    coupling = evidence.precision @ surplus
+    scaled = coupling * (variance / (1 + variance * (coupling @ surplus)))[:, None]
+    return Evidence(
+        evidence.precision.baddbmm(scaled[:, :, None], coupling[:, None], alpha=-1),
+        evidence.linear - scaled * (evidence.linear @ surplus)[:, None],
+    )
+
+
 def joint_evidence(
     layers: list[Evidence], uses: list[list[int]], n_components: int, *, shared_bias: bool
 ) -> Evidence:

@@ -8,7 +8,7 @@ from torch.nn.functional import softplus
 from ..data import Cells
 from ..kernels import Summary, gibbs
 from ..module import SparseTopicModule
-from ._evidence import Evidence, joint_evidence, layer_evidence, widened
+from ._evidence import Evidence, joint_evidence, layer_evidence, widened, with_free_surplus
 from ._pseudobulk import pool_cells
 
 # A loading counts as zero within about this much, plus a share of the gene's typical loading: proportions
@@ -62,10 +62,11 @@ class _Posterior:
 
     def evidence(self, genes: torch.Tensor) -> Evidence:
         module, names = self._module, self._module.components()
-        layers = [
-            layer_evidence(self._pools[layer], genes, self._weights[layer], self._slab_variance)
-            for layer in module.layers
-        ]
+        layers = []
+        for layer in module.layers:
+            weights = self._weights[layer]
+            evidence = layer_evidence(self._pools[layer], genes, weights, self._slab_variance)
+            layers.append(with_free_surplus(evidence, weights[genes], self._in_use.to(weights.device)))
         uses = [[names.index(name) for name in module.design[layer]] for layer in module.layers]
         joint = joint_evidence(layers, uses, len(names), shared_bias=len(module.bias) < len(layers))
         return Evidence(joint.precision.cpu(), joint.linear.cpu())

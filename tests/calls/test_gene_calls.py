@@ -1,11 +1,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import deltatopic_scvi as dt
 from deltatopic_scvi.calls import q_values
+from deltatopic_scvi.calls._evidence import Evidence, with_free_surplus
 from tests import small
 
 
@@ -45,6 +47,19 @@ def test_discoveries_keep_their_error_rate(model_class, n_topics, options):
         assert table["effect"].min() < 0 < table["effect"].max()
         pip = model.get_inclusion_probabilities(component).to_numpy()
         assert (truth.to_numpy()[pip > 0.95] == 0).mean() < 0.05
+
+
+def test_a_free_surplus_level_adds_its_variance_and_moves_no_estimate():
+    rng = torch.Generator().manual_seed(0)
+    root, estimate, trained = (
+        torch.randn(5, *shape, generator=rng).double() for shape in ((9, 5), (5, 1), (4,))
+    )
+    in_use, surplus = torch.tensor([True, False, True, False]), torch.tensor([0, 1, 0, 1, 0]).double()
+    precision = root.mT @ root
+    freed = with_free_surplus(Evidence(precision, (precision @ estimate)[:, :, 0]), trained, in_use)
+    added = trained[:, in_use].square().mean(1)[:, None, None] * surplus.outer(surplus)
+    torch.testing.assert_close(freed.precision.inverse(), precision.inverse() + added)
+    torch.testing.assert_close(torch.linalg.solve(freed.precision, freed.linear), estimate[:, :, 0])
 
 
 def test_no_delta_is_found_where_there_is_none():
