@@ -74,6 +74,7 @@ def test_pbmc(monkeypatch):
 
     result = run("pbmc")
 
+    assert result["selection"].table["gain"].min() > 0
     assert result["selection"].n_topics <= 6
     assert result["enrichment"]["qvalue"].min() < 0.05
     assert result["pairs"]["correlation"].median() > 0.9

@@ -115,7 +115,7 @@ def differential_expression(
         result = pd.DataFrame(columns, self.genes)[measured]
         if mode == "change":
             qvalues = q_values(result["proba_de"].to_numpy())
-            if not {"change_fn", "m1_domain_fn"} & kwargs.keys():
+            if not any(callable(kwargs.get(name)) for name in ("change_fn", "m1_domain_fn")):
                 variance = raw.log2_variance(sides[0]) + raw.log2_variance(sides[1])
                 qvalues = np.maximum(qvalues, _beyond_chance(result, np.sqrt(variance[measured])))
             result[f"is_de_fdr_{fdr_target}"] = qvalues <= fdr_target

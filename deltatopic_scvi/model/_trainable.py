@@ -139,10 +139,14 @@ class TrainableModel(RegisteredModel):
         self._require_trained()
         if self.n_reference_batches_ is not None:
             raise ValueError("A query model keeps its reference's topics. Load it with `unfrozen=True`.")
-        cells, theta = self._cells(None), as_proportions(proportions).to_numpy("float32")
-        rows = cells.rows(indices)
+        cells, table = self._cells(None), as_proportions(proportions)
+        rows, theta = cells.rows(indices), table.to_numpy("float32")
         if theta.shape != (shape := (len(rows), self.module.n_topics)):
             raise ValueError(f"`proportions` must be cells x topics, which is {shape}, not {theta.shape}.")
+        if table.index.isin(cells.names).any() and not table.index.equals(cells.names[rows]):
+            raise ValueError(
+                "The rows of `proportions` name the cells in another order. Pass their names as `indices`."
+            )
         if "checkpoint_dir" in train_kwargs:
             raise ValueError("This trains twice, so it can't resume. Leave out `checkpoint_dir`.")
         self.gene_results_ = self.stability_ = None

@@ -58,10 +58,8 @@ def consensus(
     >>> model.get_topic_stability().query("stable")
     """
     check_model_class(adata, model_class)
-    listed, arguments = (
-        as_seeds(_MAX_FITS if seeds is None else seeds, _MIN_FITS),
-        training_arguments(train_kwargs),
-    )
+    listed = as_seeds(_MAX_FITS if seeds is None else seeds, _MIN_FITS)
+    arguments = training_arguments(train_kwargs)
     rows = np.sort(np.random.default_rng(0).permutation(adata.n_obs)[:_MAX_CELLS])
     proportions = []
     with tqdm(desc="Consensus", total=len(listed), unit=" fits", disable=not progress) as bar:

@@ -27,6 +27,7 @@ def test_fold_changes_and_calls_are_the_layers_true_ones(name):
         assert 0.6 < np.polyfit(truths[layer], result["lfc_mean"], 1)[0] < 1.1  # the prior shrinks
         agreement = (truths[layer] * np.sign(result["lfc_mean"]))[result["is_de_fdr_0.05"]]
         assert len(agreement) >= 5
+        assert (agreement > 0).mean() >= 0.95
         assert (agreement > 0.25).mean() >= 0.9
 
 
@@ -36,7 +37,9 @@ def test_known_conditions_that_differ_only_by_chance_give_no_call():
     dt.NoisyTopic.setup_anndata(adata, labels_key="half")
     model = dt.NoisyTopic(adata)
     model.train(max_epochs=10, enable_progress_bar=False)
-    assert not model.differential_expression(groupby="half", mode="change", **QUICK)["is_de_fdr_0.05"].any()
+    for spelt_out in ({}, {"change_fn": "log-fold", "m1_domain_fn": None}):
+        result = model.differential_expression(groupby="half", mode="change", **spelt_out, **QUICK)
+        assert not result["is_de_fdr_0.05"].any()
 
 
 def test_random_halves_give_no_call(model):

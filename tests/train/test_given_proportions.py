@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import deltatopic_scvi as dt
@@ -25,7 +26,11 @@ def test_wrong_proportions_change_nothing():
     adata = small.simulate()
     model, theta = small.fit(adata, dt.BALSAM), adata.obsm["theta"]
     before = model.get_loadings()
-    for wrong, message in ((theta[:5], r"\(300, 3\), not \(5, 3\)"), (2 * theta, "sum to 1")):
+    for wrong, message in (
+        (theta[:5], r"\(300, 3\), not \(5, 3\)"),
+        (2 * theta, "sum to 1"),
+        (pd.DataFrame(theta, adata.obs_names)[::-1], "another order"),
+    ):
         with pytest.raises(ValueError, match=message):
             model.train_to_proportions(wrong)
     assert model.get_loadings().equals(before)
