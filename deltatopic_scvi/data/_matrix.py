@@ -1,6 +1,7 @@
 """One layer of counts, however it is stored, read as checked sparse rows."""
 
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from .._keys import layer_names
+from .._sparse import DamagedError, check_chunks, check_compressed, check_offsets, check_structure, damaged
 from ..kernels import SparseCounts, summarise_rows
 from ._checks import check_counts
 
@@ -51,6 +53,14 @@ class CountMatrix:
         if isinstance(matrix, pd.DataFrame):
             matrix = matrix.to_numpy()
         self.on_disk = not (sparse.issparse(matrix) or isinstance(matrix, np.ndarray))
+        element = matrix.group if isinstance(matrix, CSRDataset) else matrix
+        if file := _file_of(element):
+            self.name += f" in {file}"
+        check_structure(matrix, self.name)
+        with self._reading():
+            check_chunks(element, self.name)
+            if isinstance(matrix, CSRDataset):
+                self._stored = _open_arrays(element, matrix.shape[0], self.name)
         self._matrix = matrix.tocsr() if sparse.issparse(matrix) else matrix
         self._is_dense = getattr(matrix, "format", None) is None
 
@@ -62,11 +72,25 @@ class CountMatrix:
             rows = np.arange(self._matrix.shape[0])
         ascending, places = np.unique(rows, return_inverse=True)
         runs = self._runs(ascending)
-        if isinstance(self._matrix, CSRDataset):
-            counts = self._checked(self._read_stored_runs(ascending, runs))
-        else:
-            counts = self._checked(sparse.vstack([self._read_run(run) for run in runs], format="csr"))
+        with self._reading():
+            if isinstance(self._matrix, CSRDataset):
+                block = self._read_stored_runs(ascending, runs)
+            else:
+                block = sparse.vstack([self._read_run(run) for run in runs], format="csr")
+        counts = self._checked(block)
         return counts if np.array_equal(ascending, rows) else counts.take(places)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Name the file when it can't be decoded, for which every codec has an error of its own."""
+        try:
+            yield
+        except (DamagedError, MemoryError):
+            raise
+        except Exception as error:
+            if not self.on_disk or getattr(error, "errno", None):
+                raise
+            raise damaged(self.name, f"it can't be read, or was closed ({error})") from error
 
     def _runs(self, rows: NDArray[np.int64]) -> list[NDArray[np.int64]]:
         """Ascending rows, in groups that one bounded slice each covers."""
@@ -74,16 +98,12 @@ class CountMatrix:
         breaks = (np.diff(rows) > _ROWS_WORTH_SKIPPING) | (np.diff(rows // span) > 0)
         return np.split(rows, np.flatnonzero(breaks) + 1)
 
-    @cached_property
-    def _stored(self) -> tuple[NDArray[np.int64], Any, Any]:
-        group = self._matrix.group
-        return group["indptr"][:].astype(np.int64), group["indices"], group["data"]
-
     def _read_stored_runs(self, rows: NDArray[np.int64], runs: list[NDArray[np.int64]]) -> sparse.csr_matrix:
         """Straight from the file's three arrays, since anndata spends milliseconds on every slice."""
         starts, *sources = self._stored
         offsets = np.concatenate([[0], np.cumsum(starts[rows + 1] - starts[rows])])
-        genes, values, done = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.float32), 0
+        # The indices keep their type until they are checked, since a cast could wrap a bad one into range.
+        genes, values, done = np.empty(offsets[-1], sources[0].dtype), np.empty(offsets[-1], np.float32), 0
         for run in runs:
             bounds = starts[run[0] : run[-1] + 2]
             parts = [source[int(bounds[0]) : int(bounds[-1])] for source in sources]
@@ -93,12 +113,15 @@ class CountMatrix:
             place = slice(done, done + len(parts[0]))
             genes[place], values[place] = parts
             done = place.stop
-        return sparse.csr_matrix((values, genes, offsets), shape=(len(rows), self._matrix.shape[1]))
+        shape = (len(rows), self._matrix.shape[1])
+        check_compressed(offsets, genes, values, shape, self.name)
+        return sparse.csr_matrix((values, genes, offsets), shape=shape)
 
     def _read_run(self, rows: NDArray[np.int64]) -> sparse.csr_matrix:
         block = self._matrix[int(rows[0]) : int(rows[-1]) + 1]
         if hasattr(block, "compute"):  # dask, from `anndata.experimental.read_lazy`
             block = block.compute()
+            check_structure(block, self.name)
         if block.shape[0] != len(rows):
             block = block[rows - rows[0]]
         return block.tocsr() if sparse.issparse(block) else _sparsify(np.asarray(block))
@@ -122,10 +145,6 @@ class CountMatrix:
         self, offsets: NDArray, genes: NDArray, values: NDArray, n_columns: int
     ) -> sparse.csr_matrix:
         """A copy with the model's genes as columns, ascending and each once in a row."""
-        if len(genes) and not 0 <= genes.min() <= genes.max() < n_columns:
-            raise ValueError(
-                f"{self.name} is damaged: it has column indices outside the matrix. Read or build it again."
-            )
         matrix = sparse.csr_matrix((values, genes, offsets), shape=(len(offsets) - 1, n_columns))
         if self._gene_places is not None:
             places = self._gene_places.astype(np.int32)[genes]
@@ -138,6 +157,21 @@ class CountMatrix:
         matrix = matrix.tocsc().tocsr()
         matrix.sum_duplicates()
         return matrix
+
+
+def _file_of(element: Any) -> Any:
+    """The HDF5 file or zarr folder that holds a dataset or group, or None."""
+    if hasattr(element, "file"):
+        return element.file.filename
+    return getattr(getattr(element, "store", None), "root", None)
+
+
+def _open_arrays(group: Any, n_rows: int, name: str) -> tuple[NDArray[np.int64], Any, Any]:
+    """A stored CSR matrix's checked offsets, and its indices and values, which stay on disk."""
+    offsets, genes, values = group["indptr"][:], group["indices"], group["data"]
+    for array in (genes, values):
+        check_offsets(offsets, n_rows, array.shape[0], name)
+    return offsets.astype(np.int64), genes, values
 
 
 def _arrays(matrix: Any) -> tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.float32]]:
