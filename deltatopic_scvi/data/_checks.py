@@ -2,6 +2,7 @@
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from ..kernels import RowSummary
 
@@ -10,8 +11,7 @@ MAX_CELL_TOTAL = 1e9
 
 _CURE = (
     "The models need raw counts. scVelo's `filter_and_normalize` and `moments`, and scanpy's `normalize_total` "
-    "and `log1p`, overwrite them: read the counts again, or register a copy made before that step. If these are "
-    "ambient-corrected counts, round them."
+    "and `log1p`, overwrite them: read the counts again, or register a copy made before that step."
 )
 # EM quantifiers leave at least a third of the values whole, so these can't happen by chance.
 _MOSTLY = 0.9
@@ -19,9 +19,27 @@ _ENOUGH_VALUES = 30
 _ENOUGH_VALUES_IN_A_CELL = 50
 _ENOUGH_CELLS = 0.01
 
+# The tests of the values' pattern look at a sample, so that they cost little beside reading the cells.
+_SAMPLED_VALUES = 100_000
+_SAMPLED_CELLS_AT_LEAST = 64
+# One sample in ten may be the normalised one; in real counts, almost no cell looks scaled.
+_SCALED_CELLS = 0.1
+# Chromatin reads come in pairs, so a cell of raw counts can start at 2.
+_SMALLEST_WHOLE_SCALE = 3
+# Small whole numbers tie by chance, so a cell needs many at its lowest. Large ones hardly ever do.
+_LARGE_WHOLE_SCALE = 100
+_TIES_OF_A_WHOLE_SCALE, _TIED_SHARE_OF_A_WHOLE_SCALE = 8, 0.3
+_LARGEST_LOGARITHM = 20  # log2 of a million
+# Counting gives a gene a variance of at least its mean. Logarithms have far less, once the mean is above
+# anything that a binary matrix reaches.
+_TELLING_MEAN, _VARIANCE_OF_LOGARITHMS, _TELLING_GENES = 1.5, 0.6, 3
+_CELLS_FOR_A_VARIANCE = 60  # a Poisson gene then looks that steady under once in a hundred times
+_DISTINCT_CELLS = 16  # copies of a few cells don't vary either
+_DENSEST_REAL_DATA = 0.9
 
-def check_counts(name: str, values: NDArray[np.float32], summary: RowSummary) -> None:
-    """Raise unless `values`, the stored values of some cells, can be raw counts."""
+
+def check_values(name: str, values: NDArray[np.float32], summary: RowSummary) -> None:
+    """Raise if a stored value is negative or not finite, or a cell's total is past the limit."""
     if summary.n_invalid.any():
         if not np.isfinite(values).all():
             raise ValueError(
@@ -36,23 +54,98 @@ def check_counts(name: str, values: NDArray[np.float32], summary: RowSummary) ->
             f"{name} has a cell with {summary.totals.max():.3g} counts, and the limit is {MAX_CELL_TOTAL:.0e}. "
             "Drop that cell, or check that the matrix holds molecule counts."
         )
-    n_fractional = summary.n_fractional.sum()
-    if n_fractional < _ENOUGH_VALUES:
+
+
+def check_counts(name: str, matrix: sparse.csr_matrix, summary: RowSummary) -> None:
+    """Raise unless some cells' values can be raw counts."""
+    check_values(name, matrix.data, summary)
+    sample = _sample(matrix, summary)
+    if not sample.nnz:
         return
-    no_whole_value = (summary.n_fractional == summary.n_positive) & (
-        summary.n_positive >= _ENOUGH_VALUES_IN_A_CELL
-    )
-    if n_fractional > _MOSTLY * summary.n_positive.sum() or no_whole_value.mean() > _ENOUGH_CELLS:
+    if _is_scaled(sample):
+        raise ValueError(
+            f"{name} looks normalised by cell size or log-transformed: where a cell's counts would start at 1, "
+            f"its values start at some other number. {_CURE}"
+        )
+    if _is_fractional(summary):
+        may_be_logs = matrix.data.max() <= _LARGEST_LOGARITHM
         raise ValueError(
             f"{name} looks normalised by cell size or log-transformed: it has cells in which almost no value is "
             f"a whole number. {_CURE}"
+            + ("" if may_be_logs else " If these are ambient-corrected counts, round them.")
         )
-    if _is_log2(values):
+    if _is_log2(sample.data):
         raise ValueError(f"{name} looks log-normalised: its values are log2(1 + count). {_CURE}")
+    if _is_rounded_log(sample):
+        raise ValueError(
+            f"{name} looks log-normalised and rounded: its highest genes vary far less than counts do. {_CURE}"
+        )
+
+
+def _sample(matrix: sparse.csr_matrix, summary: RowSummary) -> sparse.csr_matrix:
+    """A copy of evenly spread cells that have counts, without stored zeros."""
+    rows = np.flatnonzero(summary.n_positive)
+    step = min(matrix.nnz // _SAMPLED_VALUES, len(rows) // _SAMPLED_CELLS_AT_LEAST)
+    sample = matrix[rows[:: max(step, 1)]]
+    sample.eliminate_zeros()
+    return sample
+
+
+def _is_fractional(summary: RowSummary) -> bool:
+    """Whether nearly all values, or all those of some cells, are fractions."""
+    n_fractional = summary.n_fractional.sum()
+    no_whole_value = (summary.n_fractional == summary.n_positive) & (
+        summary.n_positive >= _ENOUGH_VALUES_IN_A_CELL
+    )
+    return n_fractional >= _ENOUGH_VALUES and (
+        n_fractional > _MOSTLY * summary.n_positive.sum() or no_whole_value.mean() > _ENOUGH_CELLS
+    )
+
+
+def _is_scaled(cells: sparse.csr_matrix) -> bool:
+    """Whether the genes counted once, which tie for a cell's lowest value, hold something other than 1."""
+    starts, sizes = cells.indptr[:-1], np.diff(cells.indptr)
+    lowest = np.minimum.reduceat(cells.data, starts)
+    if (lowest == 1).all():
+        return False
+    n_ties = np.add.reduceat(cells.data == np.repeat(lowest, sizes), starts, dtype=np.int64)
+    totals = np.add.reduceat(cells.data, starts, dtype=float)
+    # EM leaves most counts of 1 alone, and splits the rest evenly, into halves or thirds.
+    has_one = np.logical_or.reduceat(cells.data == 1, starts)
+    even_split = (lowest < 1) & _is_whole(1 / lowest.astype(float))
+    fractional = (lowest != lowest.round()) & (n_ties > 1) & ~has_one & ~even_split
+    enough_ties = np.where(lowest < _LARGE_WHOLE_SCALE, _TIES_OF_A_WHOLE_SCALE, 2)
+    enough_ties = np.maximum(enough_ties, _TIED_SHARE_OF_A_WHOLE_SCALE * sizes)
+    whole = (lowest >= _SMALLEST_WHOLE_SCALE) & (n_ties >= enough_ties)
+    # One factor for all cells normalises nothing, unless it brings them all to a total such as a million.
+    if len(np.unique(lowest[whole])) == 1:
+        whole &= (totals >= 1e4) & _is_whole(np.log10(totals))
+    return (fractional | whole).sum() > max(_SCALED_CELLS * (sizes > 1).sum(), 1)
 
 
 def _is_log2(values: NDArray[np.float32]) -> bool:
     """Whether these are log2(1 + count), which leaves the common counts 1 and 3 whole."""
-    head = values[:100_000].astype(float)
-    powers = np.exp2(head[(np.abs(head - head.round()) > 0.05) & (head < 10)])
-    return len(powers) >= _ENOUGH_VALUES and (np.abs(powers - powers.round()) < 1e-3).mean() > _MOSTLY
+    powers = np.exp2(values[(np.abs(values - values.round()) > 0.05) & (values < 10)].astype(float))
+    return len(powers) >= _ENOUGH_VALUES and _is_whole(powers).mean() > _MOSTLY
+
+
+def _is_rounded_log(cells: sparse.csr_matrix) -> bool:
+    """Whether all values are small, and most of the highest genes are steadier than counting allows."""
+    n_cells, n_genes = cells.shape
+    if (
+        n_cells < _CELLS_FOR_A_VARIANCE
+        or cells.data.max() > _LARGEST_LOGARITHM
+        or cells.nnz > _DENSEST_REAL_DATA * n_cells * n_genes
+    ):
+        return False
+    mean, square = (np.bincount(cells.indices, cells.data**power, n_genes) / n_cells for power in (1, 2))
+    high = mean >= max(_TELLING_MEAN, mean.max() / 2)
+    steady = high & (square - mean**2 < _VARIANCE_OF_LOGARITHMS * mean)
+    return (
+        steady.sum() >= max(_TELLING_GENES, high.sum() / 2)
+        and len(np.unique(np.add.reduceat(cells.data, cells.indptr[:-1]))) >= _DISTINCT_CELLS
+    )
+
+
+def _is_whole(values: NDArray) -> NDArray[np.bool_]:
+    return np.abs(values - values.round()) < 1e-3

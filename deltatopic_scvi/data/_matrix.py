@@ -15,7 +15,7 @@ from scipy import sparse
 from .._keys import layer_names
 from .._sparse import DamagedError, check_chunks, check_compressed, check_offsets, check_structure, damaged
 from ..kernels import SparseCounts, summarise_rows
-from ._checks import check_counts
+from ._checks import check_counts, check_values
 
 _DENSE_VALUES_AT_ONCE = 2**24
 _ROWS_WORTH_SKIPPING = 32
@@ -131,11 +131,12 @@ class CountMatrix:
         summary = summarise_rows(*arrays, matrix.shape[1])
         if summary.n_unordered.any() or self._gene_places is not None:
             if summary.n_invalid.any():  # before a sum of repeats or a dropped gene hides one
-                check_counts(self.name, arrays[2], summary)
+                check_values(self.name, arrays[2], summary)
             arrays = _arrays(self._in_model_order(*arrays, matrix.shape[1]))
             summary = summarise_rows(*arrays, self._n_genes)
         offsets, genes, values = arrays
-        check_counts(self.name, values, summary)
+        shape = (matrix.shape[0], self._n_genes)
+        check_counts(self.name, sparse.csr_matrix((values, genes, offsets), shape=shape), summary)
         totals, coefficients = (torch.from_numpy(x.astype(np.float32)) for x in summary[:2])
         return SparseCounts(
             offsets, torch.from_numpy(genes), torch.from_numpy(values), totals, coefficients, self._n_genes

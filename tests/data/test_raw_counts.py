@@ -1,0 +1,82 @@
+import anndata
+import numpy as np
+import pytest
+from scipy import sparse
+
+from tests.reference import shared_path
+from tests.small import sparse_counts
+
+
+def draw(depth, n_cells=300, n_genes=400, spread=0.3):
+    rng = np.random.default_rng(depth)
+    rates = rng.lognormal(0, 1.7, n_genes) * rng.gamma(5, size=(n_cells, n_genes))
+    depths = np.maximum(depth * rng.lognormal(0, spread, n_cells), 1).astype(int)
+    return rng.multinomial(depths, rates / rates.sum(1, keepdims=True)).astype(float)
+
+
+def per(counts, total):
+    return counts * total / np.maximum(counts.sum(1, keepdims=True), 1)
+
+
+@pytest.mark.parametrize("total", [1e4, 1e6, "median"])
+@pytest.mark.parametrize(("depth", "spread"), [(5, 0.3), (30, 0.3), (100, 0.3), (3000, 0.3)])
+def test_size_normalised_cells_are_refused_however_shallow(depth, spread, total):
+    counts = draw(depth, spread=spread)
+    values = per(counts, np.median(counts.sum(1)) if total == "median" else total)
+    for matrix in (values, values[:, ::2], np.log1p(values), np.vstack([counts, values[:60]])):
+        with pytest.raises(ValueError, match="normalised") as refusal:
+            sparse_counts(matrix)
+        assert "round" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        per(draw(40, spread=0), 1e6),
+        per(draw(30), 1e4).round(),
+        *(np.log1p(per(draw(depth), 1e4)).round() for depth in (30, 300, 3000)),
+        np.log2(1 + per(draw(1000), 1e6)).round(),
+        np.log1p(draw(1000)).round(),
+    ],
+)
+def test_normalised_values_that_are_whole_numbers_are_refused(values):
+    with pytest.raises(ValueError, match="normalised"):
+        sparse_counts(values)
+
+
+@pytest.mark.parametrize("depth", [2, 5, 30, 300, 3000])
+def test_counts_of_every_kind_pass(depth):
+    counts, rng = draw(depth), np.random.default_rng(0)
+    reads = rng.negative_binomial(counts + 1e-9, 0.02)
+    shared = rng.binomial(counts.astype(int), 0.2) / 2
+    em = counts - shared + np.roll(shared, 1, axis=1)
+    uneven = counts * np.where(rng.random(counts.shape) < 0.3, rng.random(counts.shape), 1)
+    for matrix in (
+        counts,
+        reads,
+        counts > 0,
+        2 * counts,
+        em,
+        uneven,
+        counts[[0] * 50],
+        counts[:1],
+        counts[:, :9],
+    ):
+        np.testing.assert_allclose(sparse_counts(matrix).totals, matrix.sum(1), rtol=1e-5)
+
+
+def test_rounding_is_advised_for_ambient_corrected_counts_and_works():
+    counts = draw(1000)
+    corrected = counts * np.random.default_rng(0).uniform(0.8, 1, counts.shape)
+    with pytest.raises(ValueError, match="ambient-corrected counts, round them"):
+        sparse_counts(corrected)
+    assert len(sparse_counts(corrected.round())) == len(counts)
+
+
+@pytest.mark.parametrize("name", ["pbmc_facs", "rna_mixtures", "cite_pbmc_protein", "snare_cortex_atac"])
+def test_real_counts_pass_and_their_rounded_cpm_or_logs_do_not(name):
+    counts = sparse.csr_matrix(anndata.read_h5ad(shared_path(f"data/{name}.h5ad")).X[:200]).toarray()
+    assert len(sparse_counts(counts)) == 200
+    if name != "cite_pbmc_protein":
+        with pytest.raises(ValueError, match="normalised"):
+            sparse_counts(np.log1p(per(counts, 1e4)).round())
