@@ -5,17 +5,17 @@ to no version of pandas or numpy.
 """
 
 import os
-import pickle
-import uuid
-import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import anndata
 import numpy as np
 import pandas as pd
 import torch
+
+from ..train._files import load_tensors
+from ..train._files import replacing as replacing
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.pt"
@@ -32,21 +32,14 @@ class Saved(NamedTuple):
     attributes: dict[str, Any]
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary name to write to, which takes `path`'s place only once it is complete and on disk."""
-    partial = path.with_name(f".{uuid.uuid4().hex}-{path.name}")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def locate(folder: str | os.PathLike, prefix: str | None = None) -> tuple[Path, Path]:
+    """Where a saved model and its data lie."""
+    start = Path(folder).expanduser()
+    return start / f"{prefix or ''}{MODEL_FILE}", start / f"{prefix or ''}{DATA_FILE}"
 
 
 def write(path: Path, saved: Saved, **save_kwargs: Any) -> None:
-    """Write a model file; use it with `replacing`."""
+    """Write a model file, and raise unless it reads back. Use it with `replacing`."""
     contents = {
         "format_version": FORMAT_VERSION,
         "model_state_dict": {name: tensor.cpu() for name, tensor in saved.state.items()},
@@ -55,23 +48,25 @@ def write(path: Path, saved: Saved, **save_kwargs: Any) -> None:
     }
     with path.open("wb") as file:
         torch.save(contents, file, **save_kwargs)
+    try:
+        load_tensors(path, cure="")
+    except ValueError as error:
+        cause = (
+            f"Leave out `save_kwargs={save_kwargs}`" if save_kwargs else "Check the disk and torch's settings"
+        )
+        raise ValueError(
+            f"Nothing was saved in {path.parent}, because `load` could not have read the file. {cause}."
+        ) from error
 
 
 def read(folder: str | os.PathLike, prefix: str | None = None) -> Saved:
     """Read the model file in a folder, onto the CPU."""
-    path = Path(folder) / f"{prefix or ''}{MODEL_FILE}"
+    path = locate(folder, prefix)[0]
     if not path.is_file():
         raise FileNotFoundError(
             f"There is no {path}. Give the folder that was passed to `save`, and the same `prefix`."
         )
-    _check_intact(path)
-    try:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError) as error:
-        raise ValueError(
-            f"{path} holds more than tensors and plain values, and loading it could run code, so it is refused. "
-            "It wasn't written by deltatopic_scvi's `save`: ask for the original, or train the model again."
-        ) from error
+    contents = load_tensors(path, cure="Copy or download the original again, or train the model anew.")
     version = contents.get("format_version") if isinstance(contents, dict) else None
     if not isinstance(version, int):
         raise ValueError(f"{path} is not a deltatopic_scvi model. Load it with the package that saved it.")
@@ -80,21 +75,25 @@ def read(folder: str | os.PathLike, prefix: str | None = None) -> Saved:
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. It was saved by a "
             "newer deltatopic_scvi: upgrade the package."
         )
-    return Saved(contents["model_state_dict"], contents["var_names"], _from_plain(contents["attr_dict"]))
-
-
-def _check_intact(path: Path) -> None:
-    """Torch ignores the checksums that it writes, and would inflate a compressed entry to any size."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            intact = (
-                sum(entry.file_size for entry in archive.infolist()) <= path.stat().st_size
-                and not archive.testzip()
-            )
-    except zipfile.BadZipFile:
-        intact = False
-    if not intact:
-        raise ValueError(f"{path} is truncated or damaged, or not a model file. Copy or download it again.")
+        return Saved(contents["model_state_dict"], contents["var_names"], _from_plain(contents["attr_dict"]))
+    except KeyError as error:
+        raise ValueError(f"{path} is damaged: it lacks {error}. Copy or download it again.") from error
+
+
+def read_data(path: Path) -> anndata.AnnData:
+    """Read the data that was saved beside a model."""
+    try:
+        return anndata.read_h5ad(path)
+    except MemoryError:
+        raise
+    except Exception as error:  # h5py and anndata have many kinds for a file that they can't make out
+        if getattr(error, "errno", None):
+            raise
+        raise ValueError(
+            f"{path} is truncated or damaged ({error}). Copy it again, or pass `adata` to `load`: the data, or "
+            "False for none."
+        ) from error
 
 
 def _to_plain(value: Any) -> Any:
