@@ -1,10 +1,9 @@
-"""The progress bar, and the checkpoint from which a killed run resumes."""
+"""The progress bar."""
 
-from pathlib import Path
 from typing import Any
 
 from lightning import Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
 
@@ -54,33 +53,3 @@ class EpochBar(ProgressBar):
     def on_exception(self, *_: Any, **_named: Any) -> None:
         """Close the bar."""
         self.on_train_end()
-
-
-class ResumePoint(Checkpoint):
-    """Replaces one checkpoint after every epoch, and refuses to resume from another run's.
-
-    `run` describes what must stay the same: the data, the model and the settings.
-    """
-
-    def __init__(self, folder: Path, run: dict[str, str]) -> None:
-        self.path, self._run = folder / "last.ckpt", run
-
-    def state_dict(self) -> dict[str, Any]:
-        """The run's description."""
-        return self._run
-
-    def check(self, checkpoint: dict[str, Any]) -> None:
-        """Raise if the checkpoint belongs to another run."""
-        saved = checkpoint.get("callbacks", {}).get(self.state_key, {})
-        if differences := [name for name, value in self._run.items() if saved.get(name) != value]:
-            raise ValueError(
-                f"{self.path} comes from a run with other {', '.join(differences)}. Resume with the same call on the "
-                "same data, or give another `checkpoint_dir`."
-            )
-
-    def on_train_epoch_end(self, trainer: Trainer, _plan: Any) -> None:
-        """Write the checkpoint beside the last one, which it replaces only when complete."""
-        partial = self.path.with_suffix(".partial")
-        trainer.save_checkpoint(partial, weights_only=False)
-        if trainer.is_global_zero:
-            partial.replace(self.path)

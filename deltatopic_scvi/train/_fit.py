@@ -2,12 +2,9 @@
 
 import logging
 import os
-import signal
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,9 +12,11 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from lightning.pytorch.loggers.logger import DummyLogger
 from scvi.train import TrainRunner
 
-from ._callbacks import EpochBar, ResumePoint
+from ._callbacks import EpochBar
 from ._minibatches import TopicSplitter
 from ._plan import TopicTrainingPlan
+from ._resume import ResumePoint, describe_run
+from ._signals import TERMINATED, Terminated, stopping_on_signals
 
 # None of these is something that a user could act on.
 _NOISE = (
@@ -44,7 +43,7 @@ def needs_validation(plan_kwargs: dict[str, Any], trainer_kwargs: dict[str, Any]
 
 
 class TopicRunner(TrainRunner):
-    """Leaves the model usable after Ctrl-C or a NaN, and resumes from `checkpoint_dir`."""
+    """Leaves the model usable after Ctrl-C, SIGTERM or a NaN, and resumes from `checkpoint_dir`."""
 
     training_plan: TopicTrainingPlan
     data_splitter: TopicSplitter
@@ -80,23 +79,11 @@ class TopicRunner(TrainRunner):
             trainer_kwargs |= {"callbacks": callbacks, "simple_progress_bar": False}
             super().__init__(model, plan, splitter, max_epochs, **trainer_kwargs)
         if checkpoint_dir is not None:
-            self._resume_from(Path(checkpoint_dir))
-
-    def _resume_from(self, folder: Path) -> None:
-        splitter, plan = self.data_splitter, self.training_plan
-        run = {
-            "data": splitter.cells.fingerprint(),
-            "model settings": repr((type(self.model).__name__, self.model.init_params_)),
-            "split, seed or batch size": repr(
-                (splitter.n_train, splitter.n_val, splitter.seed, splitter.batch_size)
-            ),
-            "learning rate": repr(plan.lr),
-        }
-        point = ResumePoint(folder, run)
-        self.trainer.callbacks.append(point)
-        if point.path.exists():
-            point.check(torch.load(point.path, map_location="cpu", weights_only=True))
-            self.ckpt_path = point.path
+            point = ResumePoint(checkpoint_dir, model, describe_run(model, plan, splitter, self.trainer))
+            self.trainer.callbacks.append(point)
+            if point.path.exists():
+                point.check(model)
+                self.ckpt_path = point.path
 
     def __call__(self) -> None:
         """Train."""
@@ -107,15 +94,18 @@ class TopicRunner(TrainRunner):
         model.validation_indices = self.data_splitter.val_idx
         model.test_indices = self.data_splitter.test_idx
         try:
-            with _quietly(), _ctrl_c_as_usual(), torch.random.fork_rng([]):
+            with _quietly(), stopping_on_signals(), torch.random.fork_rng([]):
                 super().__call__()
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interruption:
             if plan.needs_start:
                 raise
-            warnings.warn(
-                "Training was interrupted. The model is usable, and `train()` continues from here.",
-                stacklevel=3,
-            )
+            message = "Training was interrupted. The model is usable, and `train()` continues from here."
+            if isinstance(interruption, Terminated):
+                message = (
+                    "Training was interrupted by SIGTERM. The model is usable and can be saved, and the process "
+                    f"will end with status {TERMINATED}."
+                )
+            warnings.warn(message, stacklevel=3)
         except torch.cuda.OutOfMemoryError as error:
             raise MemoryError(
                 "The GPU ran out of memory. Pass a smaller `batch_size`, free the card of other work, or train with "
@@ -123,6 +113,7 @@ class TopicRunner(TrainRunner):
             ) from error
 
     def _run_training_core(self) -> None:
+        """Scvi's hook inside its MLflow run. Its own version leaves an interrupted model untrained."""
         plan, model = self.training_plan, self.model
         try:
             self.trainer.fit(plan, self.data_splitter, ckpt_path=self.ckpt_path)
@@ -133,7 +124,10 @@ class TopicRunner(TrainRunner):
             model.module.float().eval()
             model.history_ = plan.history_frames()
             model.is_trained_, model.trainer = not plan.needs_start, self.trainer
-        model.to_device(self.trainer.strategy.root_device)
+        # A process that has started CUDA can't fork again, so after `ddp_notebook` the model stays on the CPU.
+        launcher = self.trainer.strategy.launcher
+        if launcher is None or not launcher.is_interactive_compatible:
+            model.to_device(self.trainer.strategy.root_device)
 
 
 @contextmanager
@@ -151,18 +145,3 @@ def _quietly() -> Iterator[None]:
         finally:
             for logger, level in zip(loggers, levels, strict=True):
                 logger.setLevel(level)
-
-
-@contextmanager
-def _ctrl_c_as_usual() -> Iterator[None]:
-    """Undo Lightning's answer to Ctrl-C, which is to exit and to ignore any further one."""
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    except SystemExit as error:
-        if isinstance(error.__context__, KeyboardInterrupt):
-            raise error.__context__ from None
-        raise
-    finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, handler)
