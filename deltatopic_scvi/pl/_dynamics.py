@@ -10,17 +10,24 @@ from matplotlib.axes import Axes
 from scipy import sparse
 
 from .._checks import some
-from .._inputs import Labels, as_groups, as_proportions, pick_topics
+from .._inputs import (
+    MAX_GROUPS,
+    Labels,
+    as_proportions,
+    counted_groups,
+    has_counts,
+    pick_topics,
+    pooled_counts,
+    require_delta,
+)
 from .._keys import FIELD_ARROWS, FIELD_POSITIONS, SPLICED, UNSPLICED, loadings_key
-from ..tl._pooling import pooled_counts
-from ..tl._vector_field import require_delta
 from ._axes import OTHER_COLOR, longest_inches, new_axes, plain, side_legend
 from ._palette import Palette, colors_for
-from ._structure import MAX_GROUPS
 
 _MAX_POINTS = 20_000
 _MAX_PANELS = 36
 _MIN_COUNTS = 20
+_NEAR_PEAK = 0.6
 _CELLS_A_POOL, _MAX_POOLS = 20, 400
 
 
@@ -40,6 +47,8 @@ def vector_field(
 
     Parameters
     ----------
+    adata
+        Annotated by a DeltaTopic model, and passed through `dt.tl.vector_field`.
     groupby
         Colour by this instead: a column of `obs`, or one label a cell.
     topics
@@ -56,6 +65,10 @@ def vector_field(
         Seeds the sample of cells.
     ax
         The axes to draw on.
+
+    Returns
+    -------
+    The axes.
     """
     require_delta(adata)
     if FIELD_ARROWS not in adata.obsm:
@@ -66,7 +79,7 @@ def vector_field(
         theta = as_proportions(adata)
         groups = pd.Categorical.from_codes(theta.to_numpy().argmax(1), theta.columns)
     else:
-        groups = as_groups(groupby, adata, adata.obs_names)
+        groups = counted_groups(groupby, adata)
         if len(groups.categories) > MAX_GROUPS:
             raise ValueError(f"`groupby` has over {MAX_GROUPS} groups. Pass a coarser label.")
     present = groups.remove_unused_categories().categories
@@ -75,13 +88,15 @@ def vector_field(
     colors = dict(zip(shown, colors_for(shown, groups.categories, palette, source), strict=True))
     cell_colors = np.array([colors.get(group, OTHER_COLOR) for group in groups.categories])[groups.codes]
 
-    shuffled = np.random.default_rng(seed).permutation(adata.n_obs)
+    shuffled = np.random.default_rng(seed).permutation(len(groups))
     codes = pd.Series(groups.codes[shuffled])
-    quotas = np.ceil(np.bincount(codes) * n_arrows / adata.n_obs)
+    quotas = np.ceil(np.bincount(codes) * n_arrows / len(groups))
     drawn = shuffled[codes.groupby(codes).cumcount().to_numpy() < quotas[codes]]
     drawn = drawn[np.argsort(cell_colors[drawn] != OTHER_COLOR, kind="stable")]  # grey underneath
-    points, positions = shuffled[:_MAX_POINTS], np.asarray(adata.obsm[FIELD_POSITIONS])
-    starts, arrows = positions[drawn], scale * np.asarray(adata.obsm[FIELD_ARROWS])[drawn]
+    positions, moves = (
+        np.asarray(adata.obsm[key])[has_counts(adata)] for key in (FIELD_POSITIONS, FIELD_ARROWS)
+    )
+    points, starts, arrows = shuffled[:_MAX_POINTS], positions[drawn], scale * moves[drawn]
 
     ax = new_axes(ax, 6 + legend * -(-len(colors) // 16) * (0.4 + longest_inches(colors)), 5.5)
     x, y = positions[points].T
@@ -113,7 +128,7 @@ def spliced_unspliced(
     """Draw unspliced against spliced RNA for a topic's top δ genes, one panel a gene.
 
     A point pools the observed counts of similar cells, and has the topic's colour where that is their
-    largest. The dashed line is the steady state: above it, spliced RNA is about to rise.
+    largest or near its peak. The dashed line is the steady state: above it, spliced RNA is about to rise.
 
     Parameters
     ----------
@@ -122,8 +137,10 @@ def spliced_unspliced(
     topic
         The topic's name.
     genes
-        The genes to draw. By default the `n_genes` with the largest δ of either sign, first among those
-        of which the topic's cells have 20 counts in each layer.
+        The genes to draw. By default those with the largest δ of either sign, first among those of which
+        the topic's cells have 20 counts in each layer.
+    n_genes
+        How many genes to pick.
     spliced_layer, unspliced_layer
         The layers with counts. `spliced_layer=None` takes `adata.X`.
     palette
@@ -136,9 +153,11 @@ def spliced_unspliced(
     The axes, one a gene.
     """
     require_delta(adata)
-    theta = as_proportions(adata)
+    theta = as_proportions(adata, keep_empty=True)
     (topic,) = pick_topics(theta.columns, [topic])
     delta = adata.varm[loadings_key("delta")][topic]
+    if not theta[topic].any():
+        raise ValueError(f"{topic!r} is empty, so it has no cells or genes to draw.")
     members, leading = _pools(theta.to_numpy(), theta.columns.get_loc(topic))
     pooled = [pooled_counts(adata, layer, members) for layer in (spliced_layer, unspliced_layer)]
     seen = np.minimum(*(counts[:, leading].sum(1) for counts in pooled)) >= _MIN_COUNTS
@@ -178,12 +197,15 @@ def _gene_places(
 
 def _pools(theta: np.ndarray, topic: int) -> tuple[sparse.csr_matrix, np.ndarray]:
     """Cells x pools, cut from each topic's cells by their share of `topic`; and which pools it leads."""
-    largest = theta.argmax(1)
+    n_cells, counted = len(theta), np.flatnonzero(theta.any(axis=1))
+    theta = theta[counted]
+    # A shared program may be no cell's largest, so it also takes the cells where it is near its own peak.
+    largest = np.where(theta[:, topic] >= _NEAR_PEAK * theta[:, topic].max(), topic, theta.argmax(1))
     ranks = pd.Series(theta[:, topic]).groupby(largest).rank(method="first").to_numpy(int) - 1
     sizes = np.bincount(largest)
     n_pools = np.maximum(sizes // max(_CELLS_A_POOL, len(theta) // _MAX_POOLS), sizes > 0)
     pool = (np.cumsum(n_pools) - n_pools)[largest] + ranks * n_pools[largest] // sizes[largest]
-    members = sparse.csr_matrix((np.ones(len(pool)), (np.arange(len(pool)), pool)))
+    members = sparse.csr_matrix((np.ones(len(pool)), (counted, pool)), (n_cells, n_pools.sum()))
     return members, np.repeat(np.arange(len(sizes)), n_pools) == topic
 
 

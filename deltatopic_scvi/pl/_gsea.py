@@ -33,16 +33,22 @@ def gsea(
     fdr
         The largest q-value that gets a dot.
     topics
-        The topics to show, in order.
+        The topics to show, in order. By default all but the empty ones.
     palette
         Colours by topic; see :func:`topic_colors`.
     ax
         The axes to draw on.
+
+    Returns
+    -------
+    The axes.
     """
     if not {"topic", "gene_set", "nes", "pvalue", "qvalue"} <= set(getattr(result, "columns", ())):
         raise TypeError("`result` must be the table that `tl.gsea` returns.")
     all_topics = pd.Index(list(result["topic"].unique()))
-    shown = pd.Index(pick_topics(all_topics, topics))
+    shown = pd.Index(
+        pick_topics(all_topics, topics, all_topics[all_topics.isin(result["topic"][result["nes"] != 0])])
+    )
     hits = result.assign(column=shown.get_indexer(result["topic"]))
     hits = hits[(hits["column"] >= 0) & (hits["qvalue"] <= fdr)].sort_values(["column", "pvalue"])
     sets = pd.Index(list(hits.groupby("column").head(n_sets)["gene_set"].unique()))

@@ -13,10 +13,20 @@ from matplotlib.patches import Rectangle
 
 from .. import tl
 from .._checks import require_choice
-from .._inputs import Labels, Loadings, Proportions, as_loadings, pick_topics, stored_components
-from ..tl._gene_sets import GeneSets
-from ..tl._match import Components, best_pairs, topic_correlations
-from ._axes import plain_all
+from .._inputs import (
+    Components,
+    Labels,
+    Loadings,
+    Proportions,
+    as_loadings,
+    as_proportions,
+    pick_topics,
+    stored_components,
+    topics_with_genes,
+    used_topics,
+)
+from ..tl import GeneSets
+from ._axes import OTHER_COLOR, plain_all
 from ._grid import along_diagonal, grid_axes, heatmap, signed_scale
 from ._palette import Palette, colors_for
 
@@ -48,13 +58,18 @@ def top_genes(
     direction
         Pick the highest loadings, the lowest, or the largest of either sign.
     topics
-        The topics to show. A component with none of them, from another model, is shown whole.
+        The topics to show; by default all but the empty ones. A component with none of them, from
+        another model, is shown whole.
     vmax
         Where the colours end. By default a few extreme loadings are clipped.
     palette
         Colours by topic; see :func:`topic_colors`.
     ax
         The axes to draw on.
+
+    Returns
+    -------
+    The axes.
     """
     if isinstance(loadings, AnnData):
         tables = {name: as_loadings(loadings, name) for name in stored_components(loadings)}
@@ -64,13 +79,18 @@ def top_genes(
     component = next(iter(tables), "") if component is None else component
     require_choice("component", component, tables)
     tables = {component: tables[component]} | tables
-    shown = pick_topics(tables[component].columns, topics)
+    shown = pick_topics(tables[component].columns, topics, topics_with_genes(tables[component]))
     genes = _pick_genes(tables[component][shown], n_genes, direction)
 
     blocks, colors = [], []
     for table in tables.values():
-        columns = [topic for topic in shown if topic in table] if topics is not None else []
-        blocks.append(table.reindex(index=genes, columns=columns or table.columns))
+        same_model = topics is not None or table.columns.equals(tables[component].columns)
+        columns = [topic for topic in shown if topic in table and same_model]
+        blocks.append(
+            table.reindex(
+                index=genes, columns=columns or pick_topics(table.columns, None, topics_with_genes(table))
+            )
+        )
         colors += colors_for(blocks[-1].columns, table.columns, palette, loadings)
     values = pd.concat(blocks, axis=1)
     ax = grid_axes(ax, genes, values.columns, colors)
@@ -99,7 +119,7 @@ def _pick_genes(table: pd.DataFrame, n_genes: int | None, direction: str) -> lis
 
 def topics_by_group(
     adata: Proportions,
-    groupby: Labels,
+    groupby: Labels | pd.DataFrame,
     *,
     topics: Sequence[str] | None = None,
     palette: Palette = None,
@@ -112,15 +132,24 @@ def topics_by_group(
     adata, groupby
         As in :func:`deltatopic_scvi.tl.topics_by_group`.
     topics
-        The topics to show, in order. By default all, ordered by the group where each peaks.
+        The topics to show, in order. By default those in use, ordered by the group where each peaks.
     palette
         Colours by topic; see :func:`topic_colors`.
     ax
         The axes to draw on.
+
+    Returns
+    -------
+    The axes.
     """
     means = tl.topics_by_group(adata, groupby)
-    shown = along_diagonal(means) if topics is None else means[pick_topics(means.columns, topics)]
-    ax = grid_axes(ax, shown.index, shown.columns, colors_for(shown.columns, means.columns, palette, adata))
+    shown = means[pick_topics(means.columns, topics, used_topics(as_proportions(adata)))]
+    shown = along_diagonal(shown) if topics is None else shown
+    rows = [", ".join(map(str, row)) for row in shown.index] if shown.index.nlevels > 1 else shown.index
+    ax = grid_axes(ax, rows, shown.columns, colors_for(shown.columns, means.columns, palette, adata))
+    if shown.index.nlevels > 1:
+        for row in np.flatnonzero(np.diff(shown.index.codes[0])):
+            ax.axhline(row + 0.5, color=OTHER_COLOR, lw=0.6)
     scale = ScalarMappable(Normalize(0, shown.to_numpy().max() or 1), "Blues")
     return heatmap(ax, shown, scale, "Mean proportion")
 
@@ -134,25 +163,30 @@ def marker_scores(
     palette: Palette = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw the mean loading of each marker list in each topic.
+    """Draw how far each topic raises or lowers each list of markers.
 
     Parameters
     ----------
     loadings, markers, component
         As in :func:`deltatopic_scvi.tl.marker_scores`.
     topics
-        The topics to show, in order. By default all, ordered by the list where each peaks.
+        The topics to show, in order. By default all but the empty ones, ordered by the list where each peaks.
     palette
         Colours by topic; see :func:`topic_colors`.
     ax
         The axes to draw on.
+
+    Returns
+    -------
+    The axes.
     """
     means = tl.marker_scores(loadings, markers, component=component)
-    shown = along_diagonal(means) if topics is None else means[pick_topics(means.columns, topics)]
+    shown = means[pick_topics(means.columns, topics, topics_with_genes(as_loadings(loadings, component)))]
+    shown = along_diagonal(shown) if topics is None else shown
     ax = grid_axes(
         ax, shown.index, shown.columns, colors_for(shown.columns, means.columns, palette, loadings)
     )
-    return heatmap(ax, shown, signed_scale(shown), "Mean loading")
+    return heatmap(ax, shown, signed_scale(shown), "Marker score")
 
 
 def match_topics(
@@ -173,10 +207,17 @@ def match_topics(
         Colours of the first model's topics; see :func:`topic_colors`.
     ax
         The axes to draw on.
+
+    Returns
+    -------
+    The axes.
     """
-    correlations = topic_correlations(first, second, component)
-    pairs = best_pairs(correlations)
+    correlations = tl.topic_correlations(first, second, component=component)
+    pairs = tl.match_topics(first, second, component=component)
     shown = correlations.loc[pairs["first"].dropna(), pairs["second"].dropna()].T
+    shown = shown.dropna(how="all").dropna(how="all", axis=1)
+    if shown.empty:
+        raise ValueError("No topic varies in both models, so there is nothing to compare.")
     colors = colors_for(shown.columns, correlations.index, palette, first)
     ax = grid_axes(ax, shown.index, shown.columns, colors)
     ax.set(xlabel="First model", ylabel="Second model")

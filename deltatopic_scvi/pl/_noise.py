@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.patheffects import withStroke
 
 from .._checks import some
-from .._inputs import numeric_table, pick_topics, stored_table
-from .._keys import DISPERSIONS, MEANS
+from .._inputs import as_loadings, numeric_table, pick_topics, stored_table, topics_with_genes
+from .._keys import DISPERSIONS, MEANS, TOPICS
 from ..tl._noise import dispersion_trend
 from ._axes import name_points, new_axes, plain, side_legend
 from ._palette import Palette, colors_for
@@ -41,17 +41,21 @@ def mean_dispersion(
     dispersions
         With a table of means, the table of dispersions.
     topics
-        The topics to show; by default all.
+        The topics to show; by default those in use.
     genes
         Genes to name, such as the first of `get_differential_noise`. A line joins each one's topics.
     palette
         Colours by topic; see :func:`topic_colors`.
     ax
         The axes to draw on.
+
+    Returns
+    -------
+    The axes.
     """
     means, dispersions = _tables(data, dispersions)
     shown, named = (
-        pick_topics(means.columns, topics),
+        pick_topics(means.columns, topics, _in_use(data)),
         list(dict.fromkeys([genes] if isinstance(genes, str) else genes)),
     )
     if unknown := [gene for gene in named if gene not in means.index]:
@@ -90,6 +94,13 @@ def mean_dispersion(
     ax.spines[["top", "right"]].set_visible(False)
     side_legend(ax, dict(zip(shown, colors, strict=True)))
     return ax
+
+
+def _in_use(data: Any) -> pd.Index | None:
+    """An empty topic has the baseline's means, so only loadings tell it from the others."""
+    if isinstance(data, AnnData):
+        return topics_with_genes(as_loadings(data)) if TOPICS in data.uns else None
+    return topics_with_genes(data.get_loadings()) if hasattr(data, "get_loadings") else None
 
 
 def _tables(data: Any, dispersions: pd.DataFrame | None) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -51,6 +51,10 @@ def topic_colors(topics: Iterable[str], *, palette: Palette = None) -> dict[str,
     palette
         Colours that take precedence: a mapping from topic to colour, or an annotated AnnData, whose
         `uns["topic_colors"]` scanpy uses too.
+
+    Returns
+    -------
+    A hex colour for each topic's name.
     """
     topics = list(topics)
     numbers = {name: number for number, name in enumerate(_keys.topic_names(_N_COLORS))}

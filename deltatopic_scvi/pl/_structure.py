@@ -3,14 +3,21 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from scipy.cluster.hierarchy import leaves_list, linkage
 
-from .._inputs import Labels, Proportions, as_groups, as_proportions, pick_topics
+from .._inputs import (
+    MAX_GROUPS,
+    Labels,
+    Proportions,
+    as_proportions,
+    counted_groups,
+    pick_topics,
+    used_topics,
+)
 from ._axes import OTHER_COLOR, longest_inches, new_axes, plain_all, side_legend
 from ._palette import Palette, colors_for
-
-MAX_GROUPS = 200
 
 
 def structure(
@@ -34,7 +41,7 @@ def structure(
         A column of `obs`, or one label a cell. Groups follow the order of the categories. Their widths
         follow their sizes, but a rare group is widened until its label fits.
     topics
-        The topics to colour, from the bottom up. The rest are pooled in grey.
+        The topics to colour, from the bottom up; by default those in use. The rest are pooled in grey.
     n_cells
         About how many cells to draw. Larger groups are sampled at random.
     palette
@@ -45,12 +52,16 @@ def structure(
         Seeds the sample of cells.
     ax
         The axes to draw on.
+
+    Returns
+    -------
+    The axes.
     """
     if n_cells < 1:
         raise ValueError(f"`n_cells` must be at least 1, not {n_cells}.")
     table = as_proportions(adata)
-    shown = pick_topics(table.columns, topics)
-    groups = as_groups(np.zeros(len(table), int) if groupby is None else groupby, adata, table.index)
+    shown = pick_topics(table.columns, topics, used_topics(table))
+    groups = pd.Categorical(np.zeros(len(table), int)) if groupby is None else counted_groups(groupby, adata)
     if (n_groups := len(groups.categories)) > MAX_GROUPS:
         raise ValueError(f"`groupby` has {n_groups} groups, and {MAX_GROUPS} fit. Pass a coarser label.")
 
@@ -70,7 +81,7 @@ def structure(
 
     colors = dict(zip(shown, colors_for(shown, table.columns, palette, adata), strict=True))
     heights = stacked[:, table.columns.get_indexer(shown)]
-    if len(shown) < table.shape[1]:
+    if stacked[:, ~table.columns.isin(shown)].any():
         colors["other topics"] = OTHER_COLOR
         heights = np.column_stack([heights, stacked.sum(axis=1) - heights.sum(axis=1)])
 

@@ -11,7 +11,7 @@ from statsmodels.duration.survfunc import SurvfuncRight
 
 from .._checks import require_choice, some
 from .._inputs import pick_topics
-from ..tl._survival import SurvivalResult, log_rank
+from ..tl import SurvivalResult
 from ._axes import longest_inches, name_points, new_axes, plain, plain_all
 from ._palette import Palette, colors_for
 
@@ -46,6 +46,10 @@ def kaplan_meier(
         Colours by topic; see :func:`topic_colors`.
     ax
         The axes to draw on.
+
+    Returns
+    -------
+    The axes.
     """
     color = _color(result, topic, palette)
     samples = result.outcomes.assign(score=result.scores[topic].to_numpy()).reset_index()
@@ -83,8 +87,7 @@ def kaplan_meier(
         for tick in ticks:
             at_risk = str((group["time"] >= tick).sum())
             ax.annotate(at_risk, (tick, 0), (0, drop), ("data", "axes fraction"), ha="center", **below)
-    chisq = log_rank(samples, positive, pd.factorize(samples["cohort"])[0])
-    ax.legend(title=f"Log-rank p = {stats.chi2.sf(chisq, 1):.2g}", frameon=False)
+    ax.legend(title=f"Log-rank p = {result.log_rank(topic, cohort):.2g}", frameon=False)
     ax.set_title(
         f"{plain(topic)} in {plain(typical.index[0]) if len(typical) == 1 else f'{len(typical)} cohorts'}"
     )
@@ -129,9 +132,14 @@ def forest(
         Colours by topic; see :func:`topic_colors`.
     ax
         The axes to draw on.
+
+    Returns
+    -------
+    The axes.
     """
     if topic is None:
-        meta = result.meta.sort_values("log_hr", ascending=False)
+        tested = result.cohorts.dropna(subset="overlap")["topic"]  # an empty topic has no weight to overlap
+        meta = result.meta[result.meta["topic"].isin(tested)].sort_values("log_hr", ascending=False)
         colors = colors_for(meta["topic"], result.scores.columns, palette)
         rows = list(zip(meta["topic"], meta["log_hr"], meta["se"], colors, "D" * len(meta), strict=True))
         title = "Pooled over cohorts (fixed effect)"
@@ -184,6 +192,10 @@ def volcano(
         Colours by topic; see :func:`topic_colors`.
     ax
         The axes to draw on.
+
+    Returns
+    -------
+    The axes.
     """
     require_choice("effects", effects, ("fixed", "random"))
     prefix = "dl_" if effects == "random" else ""

@@ -11,10 +11,9 @@ from matplotlib.colors import to_hex
 
 from .. import __version__, _keys, tl
 from .._checks import require_column
-from .._inputs import as_groups, as_proportions, stored_components, stored_table
+from .._inputs import MAX_GROUPS, as_groups, as_proportions, stored_components, stored_table
 from ..pl import topic_colors
-from ..pl._structure import MAX_GROUPS
-from ..tl._gene_sets import GeneSets
+from ..tl import GeneSets
 from ._figures import convergence_png, structure_png
 
 _N_GROUPS = 4

@@ -2,8 +2,9 @@
 
 from ._consensus import consensus
 from ._direction import DirectionResult, direction_test
+from ._gene_sets import GeneSets
 from ._gsea import gsea
-from ._match import match_topics
+from ._match import match_topics, topic_correlations
 from ._select import TopicSelection, select_n_topics
 from ._summaries import marker_scores, topics_by_group
 from ._survival import SurvivalResult, survival
@@ -12,6 +13,7 @@ from ._vector_field import vector_field
 
 __all__ = [
     "DirectionResult",
+    "GeneSets",
     "SurvivalResult",
     "TopicSelection",
     "consensus",
@@ -21,6 +23,7 @@ __all__ = [
     "match_topics",
     "select_n_topics",
     "survival",
+    "topic_correlations",
     "topic_summary",
     "topics_by_group",
     "vector_field",

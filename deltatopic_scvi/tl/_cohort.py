@@ -7,21 +7,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
+from scipy import sparse, stats
 
 from .._checks import require_column, some
-from .._inputs import match_genes
+from .._genes import match_genes
 
 _EVENT_WORDS = ["1", "true", "yes", "event", "dead", "death", "died", "deceased", "1:deceased"]
 _CENSORED_WORDS = ["0", "false", "no", "censored", "alive", "living", "0:living"]
-_MISSING_WORDS = ["", "na", "n/a", "nan", "--", "'--", "unknown", "not reported", "[not available]"]
+_MISSING_WORDS = ["", "na", "n/a", "nan", "--", "'--", "unknown", "not reported", "not available"]
+_MISSING_WORDS += ["none", "null", "-", ".", "?", "missing", "not applicable", "not evaluated", "discrepancy"]
+_FEWEST_LOST = 3  # fewer missing times can't show a pattern
+_PATTERN_PVALUE = 0.01
+_MAX_GAP = 0.2  # between the shares of events and of censored samples that lack a time
 _MAX_LOG_EXPRESSION = 40  # 2^40 is beyond any count or intensity
 
 
 def _words(values: pd.Series) -> pd.Series:
     """Values as lower-case text, with 1.0 as "1" and the usual marks of a gap as missing."""
     words = values.astype("string").str.strip().str.lower().str.replace(r"^(\d+)\.0$", r"\1", regex=True)
-    return words.mask(words.isin(_MISSING_WORDS))
+    # TCGA puts every kind of gap in square brackets, as in [Not Available] and [Discrepancy].
+    return words.mask(words.isin(_MISSING_WORDS) | words.str.fullmatch(r"\[.*\]").fillna(False))
 
 
 def _column(obs: pd.DataFrame, key: str) -> pd.Series:
@@ -44,12 +49,25 @@ def read_times(obs: pd.DataFrame, key: str) -> np.ndarray:
     return time
 
 
-def read_events(obs: pd.DataFrame, key: str, event_value: Any) -> np.ndarray:
+def read_events(obs: pd.DataFrame, key: str, event_value: Any, censored_value: Any) -> np.ndarray:
     """1 for an event, 0 for a censored sample, NaN where missing."""
     column = _column(obs, key)
     words = _words(column)
     if event_value is not None:
-        happened = words.isin(_words(pd.Series(np.atleast_1d(event_value))))
+        happened = words.isin(_words(pd.Series(np.atleast_1d(event_value))).dropna())
+        others = set(words[~happened].dropna())
+        if censored_value is not None:
+            others = set(_words(pd.Series(np.atleast_1d(censored_value))).dropna())
+            if both := others & set(words[happened]):
+                raise ValueError(f"{some(both)} is in both `event_value` and `censored_value`.")
+        elif len(others) > 1 and others - {*_EVENT_WORDS, *_CENSORED_WORDS}:
+            raise ValueError(
+                f"Besides the event, {key!r} has the codes {some(sorted(others), 10)}. Say which of them mean "
+                "that it had not happened with `censored_value=`; the rest then count as missing."
+            )
+        words = words.where(happened | words.isin(others))
+    elif censored_value is not None:
+        raise ValueError("`censored_value` needs `event_value` too.")
     else:
         codes = set(words.dropna())
         # Under a name like "censored" or "alive", 1 and "yes" may well mean that nothing happened.
@@ -63,6 +81,24 @@ def read_events(obs: pd.DataFrame, key: str, event_value: Any) -> np.ndarray:
             )
         happened = words.isin(_EVENT_WORDS)
     return np.where(words.isna(), np.nan, happened.to_numpy(dtype=float))
+
+
+def require_times_for_both_outcomes(time: np.ndarray, event: np.ndarray, key: str) -> None:
+    """Dropping the samples without a time is sound only if that has nothing to do with their outcome."""
+    lacks = [np.isnan(time[event == outcome]) for outcome in (1, 0)]
+    if not all(map(len, lacks)):
+        return
+    lost, sizes = np.array([part.sum() for part in lacks]), np.array([len(part) for part in lacks])
+    shares = lost / sizes
+    wiped_out = shares.max() == 1 and shares.min() < 0.5 and lost.max() >= _FEWEST_LOST
+    if wiped_out or (
+        np.ptp(shares) > _MAX_GAP and stats.fisher_exact([lost, sizes - lost])[1] < _PATTERN_PVALUE
+    ):
+        raise ValueError(
+            f"{key!r} is missing for {lost[1]} of {sizes[1]} censored samples and {lost[0]} of {sizes[0]} with "
+            "the event, and dropping them would bias the hazard ratio. Give every sample its time to the event "
+            "or to the last follow-up, as in `obs['days_to_death'].fillna(obs['days_to_last_follow_up'])`."
+        )
 
 
 def read_covariates(obs: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
@@ -110,7 +146,8 @@ def read_expression(
                 f"{positive.max():.3g}). Apply `scanpy.pp.log1p`, after normalising if these are raw counts. "
                 "If it is on a log scale already, pass `assume_log=True`."
             )
-    positions = match_genes(genes, cohort.var_names, f"cohort {name!r}")
+    probe_gene, names = cohort.var_names.factorize()
+    positions = match_genes(genes, names, f"cohort {name!r}")[probe_gene]
     found = positions >= 0
     probes = pd.DataFrame(matrix[:, found].T.astype(float), index=genes[positions[found]])
     return probes.groupby(level=0).mean().dropna(how="all").T

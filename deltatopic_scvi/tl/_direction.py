@@ -7,9 +7,8 @@ import numpy as np
 from anndata import AnnData
 
 from .._checks import require_annotated
-from .._inputs import as_proportions
+from .._inputs import as_proportions, pooled_counts
 from .._keys import SPLICED, UNSPLICED
-from ._pooling import pooled_counts
 
 _MIN_COUNTS = 20
 _MIN_GENES = 20
@@ -58,11 +57,15 @@ def direction_test(
         The smallest p-value is one over one more than this.
     seed
         Seeds the permutations.
+
+    Returns
+    -------
+    The `coherence`, its `pvalue`, and the permutations' coherences.
     """
     require_annotated(adata)
     if n_permutations < 1 / _LEVEL - 1:
         raise ValueError(f"`n_permutations` must be at least 19 to reach p = 0.05, not {n_permutations}.")
-    theta = as_proportions(adata).to_numpy()
+    theta = as_proportions(adata, keep_empty=True).to_numpy()
     pooled = [pooled_counts(adata, layer, theta) for layer in (spliced_layer, unspliced_layer)]
     spliced, unspliced = _profiles(pooled[0], pooled[1], theta.sum(0))
 

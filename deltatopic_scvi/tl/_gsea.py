@@ -8,12 +8,14 @@ import numpy as np
 import pandas as pd
 from scipy import optimize, sparse, stats
 
-from .._inputs import Loadings, as_loadings
+from .._inputs import Loadings, as_loadings, gene_expression, negligible_loading, topics_with_genes
 from ._gene_sets import GeneSets, membership
+from ._matched import matched_tails, strata_of
 from ._running_sum import MIN_PVALUE, N_PERMUTATIONS, Ranking, enrichment, null_scores, tail_probabilities
 
 _MIN_SPREAD = 1 / 3
 _MIN_EXCEEDANCES = 10  # with fewer permutations beyond a score, splitting is the more precise
+_MIN_OTHER_TOPICS = 3  # fewer say too little about how readily a gene gets a loading
 
 
 def gsea(
@@ -21,6 +23,7 @@ def gsea(
     gene_sets: GeneSets,
     *,
     component: str | None = None,
+    expression: pd.Series | None = None,
     min_size: int = 15,
     max_size: int = 500,
     seed: int = 0,
@@ -31,6 +34,9 @@ def gsea(
     zero are one such tie and keep a small weight, so that one strong gene doesn't score like twenty.
     A dense ranking gets the usual weighted score.
 
+    Abundant genes get loadings more readily than rare ones. So a set must stand out both against random sets
+    and against random sets of genes with its own expression, and the larger of the two p-values is given.
+
     Parameters
     ----------
     loadings
@@ -39,6 +45,9 @@ def gsea(
         The path of a GMT file, a dict of gene lists, or a table with `source` and `target` columns.
     component
         Which loadings of an AnnData to use, such as `"delta"`.
+    expression
+        Each gene's mean expression, by name. Loadings from this package's models bring their own. Without any,
+        genes are matched by the size of their loadings in the other topics, if there are at least three.
     min_size, max_size
         Only sets with this many genes among the loadings are tested.
     seed
@@ -48,6 +57,12 @@ def gsea(
     -------
     One row a topic and set, each topic's best first: `topic`, `gene_set`, `size`, `es` (positive at the
     high end), `nes`, `pvalue` (down to 1e-50), `qvalue` (FDR over the whole table) and `leading_edge`.
+    An empty topic isn't tested: its scores are 0, and its p- and q-values 1.
+
+    Examples
+    --------
+    >>> result = dt.tl.gsea(model.get_loadings(), "h.all.v7.0.symbols.gmt")
+    >>> result.query("qvalue < 0.05")
     """
     table = as_loadings(loadings, component).sort_index()
     names, members = membership(gene_sets, table.index)
@@ -59,16 +74,42 @@ def gsea(
             f"{sizes.min()} to {sizes.max()}. Check the gene names, or change `min_size` or `max_size`."
         )
 
+    members, live, negligible = members[tested], topics_with_genes(table), negligible_loading(table)
+    levels = gene_expression(loadings, table, expression)
+    # The root keeps one large loading from outweighing a gene's many small ones.
+    readiness = np.sqrt(table[live].abs())
+
     def test(topic: str) -> pd.DataFrame:
-        result = _test_topic(table[topic], members[tested], np.random.default_rng(seed))
+        values = table[topic] * (topic in live)
+        result = _test_topic(values, members, np.random.default_rng(seed))
+        level = levels
+        if level is None and topic in live and len(live) > _MIN_OTHER_TOPICS:
+            level = readiness.drop(columns=topic).sum(axis=1).to_numpy()
+        if level is not None:
+            matched = _matched_pvalues(values.to_numpy(), negligible, members, result["es"].to_numpy(), level)
+            result["pvalue"] = np.maximum(result["pvalue"], matched)
         result.insert(0, "gene_set", names[tested])
         result.insert(0, "topic", topic)
         return result.iloc[np.lexsort((-result["nes"].abs(), result["pvalue"]))]
 
     with ThreadPoolExecutor(numba.get_num_threads()) as pool:
         result = pd.concat(pool.map(test, table.columns), ignore_index=True)
-    result.insert(result.shape[1] - 1, "qvalue", stats.false_discovery_control(result["pvalue"]))
+    result.insert(result.shape[1] - 1, "qvalue", 1.0)
+    is_live = result["topic"].isin(live)
+    result.loc[is_live, "qvalue"] = stats.false_discovery_control(result.loc[is_live, "pvalue"])
     return result
+
+
+def _matched_pvalues(
+    values: np.ndarray, negligible: float, members: sparse.csr_array, scores: np.ndarray, level: np.ndarray
+) -> np.ndarray:
+    """Two-sided, for the weight that each set has at the end where its enrichment score lies."""
+    pvalues, strata = np.ones(len(scores)), strata_of(level)
+    for sign in (1, -1):
+        rows = np.flatnonzero(sign * scores > 0)
+        weights = np.sqrt(np.maximum(sign * values - negligible, 0))
+        pvalues[rows] = np.minimum(2 * matched_tails(weights, members[rows], strata), 1)
+    return pvalues
 
 
 def _floor(weights: np.ndarray) -> float:

@@ -1,16 +1,12 @@
 """Pair the topics of two models."""
 
-from typing import TypeAlias
-
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy.optimize import linear_sum_assignment
 
 from .._checks import some
-from .._inputs import Proportions, as_loadings, as_proportions, numeric_table
-
-Components: TypeAlias = str | tuple[str, str] | None
+from .._inputs import Components, Proportions, as_loadings, as_proportions, numeric_table
 
 
 def match_topics(first: Proportions, second: Proportions, *, component: Components = None) -> pd.DataFrame:
@@ -30,17 +26,29 @@ def match_topics(first: Proportions, second: Proportions, *, component: Componen
     `first`, `second` and their Pearson `correlation`, best pair first. Topics left without a partner,
     because one model has more or because they are constant, come last with the other columns missing.
     """
-    return best_pairs(topic_correlations(first, second, component))
+    return _best_pairs(topic_correlations(first, second, component=component))
 
 
 def _table(data: Proportions, component: str | None) -> pd.DataFrame:
     if isinstance(data, AnnData):
-        return as_proportions(data) if component is None else as_loadings(data, component)
+        return as_proportions(data, keep_empty=True) if component is None else as_loadings(data, component)
     return numeric_table(data, "topics")
 
 
-def topic_correlations(first: Proportions, second: Proportions, component: Components) -> pd.DataFrame:
-    """The first model's topics x the second's."""
+def topic_correlations(
+    first: Proportions, second: Proportions, *, component: Components = None
+) -> pd.DataFrame:
+    """Correlate every topic of one model with every topic of another.
+
+    Parameters
+    ----------
+    first, second, component
+        As in :func:`match_topics`.
+
+    Returns
+    -------
+    The first model's topics x the second's: Pearson correlations, NaN for a constant or empty topic.
+    """
     components = (component, component) if component is None or isinstance(component, str) else component
     one, other = _table(first, components[0]), _table(second, components[1])
     if isinstance(one.index, pd.RangeIndex) != isinstance(other.index, pd.RangeIndex) or not all(
@@ -60,6 +68,10 @@ def topic_correlations(first: Proportions, second: Proportions, component: Compo
                 "Compare proportions of the same cells, or loadings of the same genes with `component=`."
             )
         one, other = one.loc[shared], other.loc[shared]
+    for side, data in enumerate((first, second)):
+        if isinstance(data, AnnData) and components[side] is None:
+            counted = (one, other)[side].to_numpy().any(axis=1)
+            one, other = one[counted], other[counted]
     return pd.DataFrame(_unit_columns(one).T @ _unit_columns(other), one.columns, other.columns).clip(-1, 1)
 
 
@@ -69,8 +81,7 @@ def _unit_columns(table: pd.DataFrame) -> np.ndarray:
     return centred / np.where(np.ptp(values, axis=0) > 0, np.linalg.norm(centred, axis=0), np.nan)
 
 
-def best_pairs(correlations: pd.DataFrame) -> pd.DataFrame:
-    """The table that :func:`match_topics` returns."""
+def _best_pairs(correlations: pd.DataFrame) -> pd.DataFrame:
     varying = correlations.dropna(how="all").dropna(how="all", axis=1)
     rows, columns = linear_sum_assignment(varying, maximize=True)
     pairs = list(

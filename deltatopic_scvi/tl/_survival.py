@@ -12,11 +12,12 @@ from scipy import stats
 from statsmodels.duration.survfunc import survdiff
 
 from .._checks import some
-from .._inputs import Loadings, as_loadings
+from .._inputs import Loadings, as_loadings, topics_with_genes
 from . import _cohort
 from ._cox import CoxModel
 
 _MIN_TOPIC_OVERLAP = 0.05  # below this, standardising would blow a topic's leftovers up into a score
+_NAMES_AGREE = 0.1  # names of different kinds never share this much of the shorter list
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,6 +41,26 @@ class SurvivalResult:
     outcomes: pd.DataFrame
     scores: pd.DataFrame
 
+    def log_rank(self, topic: str, cohort: str | None = None) -> float:
+        """Test the samples with a positive score against the rest.
+
+        Parameters
+        ----------
+        topic
+            The topic whose score splits the samples.
+        cohort
+            One cohort. By default the test is over all, stratified by cohort.
+
+        Returns
+        -------
+        The log-rank p-value, or NaN where the two groups can't be compared.
+        """
+        score, cohorts = self.scores[topic].to_numpy(), self.scores.index.get_level_values("cohort")
+        rows = ~np.isnan(score) & (cohort is None or cohorts == cohort)
+        return stats.chi2.sf(
+            _log_rank(self.outcomes[rows], score[rows] > 0, pd.factorize(cohorts[rows])[0]), 1
+        )
+
     def __repr__(self) -> str:
         best = self.meta.sort_values("pvalue")[["topic", "hazard_ratio", "pvalue", "qvalue", "dl_qvalue"]]
         dropped = self.cohorts.groupby("cohort")["n_dropped"].first()
@@ -56,6 +77,7 @@ def survival(
     time_key: str = "time",
     event_key: str = "event",
     event_value: Any = None,
+    censored_value: Any = None,
     covariates: str | Sequence[str] = (),
     ridge: float = 0.0,
     component: str | None = None,
@@ -77,9 +99,12 @@ def survival(
         Samples x genes AnnData of log expression, by name, or a single one.
     time_key, event_key
         The columns of `obs` with the follow-up time and whether it ended in the event. Samples that lack
-        either are dropped and counted.
+        either are dropped and counted, but times that are missing for one outcome mostly are refused.
     event_value
         The code, or a list of codes, that marks an event. Not needed for 0/1, booleans or dead/alive.
+    censored_value
+        The code or codes of a censored sample, needed only if there are several besides the event's. Any other
+        code then counts as missing.
     covariates
         Columns of `obs` that the Cox model adjusts for. Samples that lack one are dropped and counted.
     ridge
@@ -92,6 +117,10 @@ def survival(
         Skip the check that refuses expression on a linear scale.
     min_overlap
         The least share of the loadings' absolute weight that each cohort's genes must cover.
+
+    Returns
+    -------
+    The tables by cohort and pooled. An empty topic isn't tested, and has NaN in them.
     """
     weights = as_loadings(loadings, component)
     if isinstance(cohorts, AnnData):
@@ -102,15 +131,18 @@ def survival(
         raise TypeError("`cohorts` must map names to samples x genes AnnData, with the outcomes in `obs`.")
     if not 0 <= ridge < np.inf:
         raise ValueError(f"`ridge` must be zero or more, not {ridge}.")
-    if not weights.to_numpy().any():
+    live = topics_with_genes(weights)
+    if live.empty:
         raise ValueError("Every loading is zero, so there is nothing to score.")
+    weights = weights * weights.columns.isin(live)
     covariates = [covariates] if isinstance(covariates, str) else covariates
 
     tests, outcomes, scores = [], {}, {}
     for name, cohort in cohorts.items():
         try:
             time = _cohort.read_times(cohort.obs, time_key)
-            event = _cohort.read_events(cohort.obs, event_key, event_value)
+            event = _cohort.read_events(cohort.obs, event_key, event_value, censored_value)
+            _cohort.require_times_for_both_outcomes(time, event, time_key)
             adjust = _cohort.read_covariates(cohort.obs, covariates)
             expression = _cohort.read_expression(
                 cohort, weights.index, layer=layer, assume_log=assume_log, name=name
@@ -132,7 +164,7 @@ def survival(
         tests.append(test.assign(n_dropped=(~used).sum(), n_genes=expression.shape[1], overlap=overlap))
 
     table = pd.concat(tests, ignore_index=True)
-    if len(failed := table[table["log_hr"].isna()]):
+    if len(failed := table[table["log_hr"].isna() & table["topic"].isin(live)]):
         warnings.warn(
             f"No estimate for {some(f'{row.topic} in {row.cohort}' for row in failed.itertuples())}: the "
             "topic's genes are absent or constant there, or its score separates the outcomes completely.",
@@ -156,10 +188,19 @@ def _overlap(weights: pd.DataFrame, shared: pd.Index, theirs: pd.Index, least: f
     """The share of each topic's absolute weight that lies on the shared genes."""
     covered, total = weights.loc[shared].abs().sum(), weights.abs().sum()
     if (share := covered.sum() / total.sum()) < least or shared.empty:
+        if len(shared) >= _NAMES_AGREE * min(len(weights), len(theirs)) and len(shared):
+            cause = (
+                f"The names match, but it measured only {len(theirs)} genes. Use a cohort with more, or lower "
+                "`min_overlap` to score the topics by these few."
+            )
+        else:
+            cause = (
+                f"Few of its {len(theirs)} `var_names` ({some(theirs, 3)}) are in the loadings' index "
+                f"({some(weights.index, 3)}). Both must use the same kind of name."
+            )
         raise ValueError(
             f"It shares {len(shared)} of {len(weights)} genes with the loadings, an overlap of {share:.0%} "
-            f"by weight where `min_overlap` is {least:.0%}. Its `var_names` ({some(theirs, 3)}) must be "
-            f"the same kind of name as the loadings' index ({some(weights.index, 3)})."
+            f"by weight where `min_overlap` is {least:.0%}. {cause}"
         )
     return (covered / total).to_numpy()
 
@@ -178,7 +219,7 @@ def _checked_design(covariates: pd.DataFrame, event: np.ndarray) -> np.ndarray:
     return design
 
 
-def log_rank(outcomes: pd.DataFrame, positive: np.ndarray, strata: np.ndarray | None = None) -> float:
+def _log_rank(outcomes: pd.DataFrame, positive: np.ndarray, strata: np.ndarray | None = None) -> float:
     """The log-rank chi-squared between two groups, or NaN where they can't be compared."""
     if positive.all() or not positive.any():
         return np.nan
@@ -197,7 +238,7 @@ def _test_topics(
     results = np.full((scores.shape[1], 3), np.nan)
     for topic, score in enumerate(scores.to_numpy().T):
         if not np.isnan(score).any():
-            results[topic] = *cox.fit(np.column_stack([score, design]), ridge), log_rank(outcomes, score > 0)
+            results[topic] = *cox.fit(np.column_stack([score, design]), ridge), _log_rank(outcomes, score > 0)
     log_hr, se, chisq = results.T
     counts = {"topic": scores.columns, "n": len(outcomes), "events": outcomes["event"].sum()}
     return pd.DataFrame(counts | _wald(log_hr, se)).assign(

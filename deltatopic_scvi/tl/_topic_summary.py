@@ -9,18 +9,32 @@ from anndata import AnnData
 
 from .. import _keys
 from .._checks import require_annotated, require_column
-from .._inputs import as_groups, as_proportions, stored_table
+from .._inputs import (
+    Labels,
+    as_groups,
+    as_proportions,
+    counted_groups,
+    has_counts,
+    holds_topic,
+    stored_table,
+    used_topics,
+)
+from ._kinds import kinds_by_label, kinds_without_labels
 from ._match import topic_correlations
 
-_MIN_CELLS = 5
-_LARGE_PROPORTION = 0.25
+_ONE_SAMPLE_SHARE = 0.8  # of a topic; with two like samples, a fourfold difference
 _DUPLICATE_CORRELATION = 0.9
 
 
 def topic_summary(
-    adata: AnnData, obs_keys: str | Sequence[str] = (), *, layers: str | Sequence[str | None] | None = None
+    adata: AnnData,
+    obs_keys: str | Sequence[str] = (),
+    *,
+    groupby: Labels | None = None,
+    sample_key: str | None = None,
+    layers: str | Sequence[str | None] | None = None,
 ) -> pd.DataFrame:
-    """Tell the topics worth reading from those that are unused, repeated or technical.
+    """Say what kind each topic is, and whether it is unused, repeated, technical or one donor's.
 
     Parameters
     ----------
@@ -28,26 +42,48 @@ def topic_summary(
         An AnnData that `model.annotate` has written to. It isn't changed.
     obs_keys
         Columns of `obs` to compare the topics with, such as the donor or the mitochondrial share.
+    groupby
+        The cell types, as a column of `obs` or one label per cell. They sharpen `kind`, and add `top_group`.
+    sample_key
+        The column of `obs` with the donors or samples. By default `"sample"`, if there is one.
     layers
         The layer with raw counts, or a (spliced, unspliced) pair. By default `spliced` and `unspliced`, or
         else `counts`, or else `X`.
 
     Returns
     -------
-    One row a topic.
+    One row per topic. Cells without counts count nowhere.
 
     - `share`, `n_cells`: the cells whose largest topic it is. `mean_proportion`: its mean over all cells.
-    - `status`: `"unused"` if fewer than 5 cells have it as their largest topic or above a quarter,
+    - `status`: `"unused"` if it has practically no share of any cell,
       `"duplicate"` if its `similarity` to a larger topic is at least 0.9, and otherwise `"used"`.
+    - `kind`: `"own"` if it belongs to one cell type or to a family of like types, `"shared"` if cells of
+      different types use it beside their own, and missing if it is unused.
+    - `top_group`: the group in which its mean proportion is highest.
+    - `top_sample`, `top_sample_share`, `one_sample`: the sample that holds most of it, how much, and whether that
+      is at least 80%. A sample's share is the smaller of what it holds and what it would hold if all were of one size.
     - `nearest`, `similarity`: the topic in use whose loadings correlate most with its own, and how much.
       Without loadings, proportions are compared.
     - `depth`, `unspliced_fraction` (given two layers) and a column for each of `obs_keys`: the correlation of
       its proportion with log total counts, and so on. For categories it is the correlation ratio, less what
       chance gives. Either way, the square is the share of the topic's variance that is explained.
+
+    Examples
+    --------
+    >>> dt.tl.topic_summary(adata, "pct_counts_mt", groupby="cell_type", sample_key="donor")
     """
     require_annotated(adata)
     table = as_proportions(adata)
     summary = _usage(table)
+    used = table.loc[:, summary["status"] == "used"]
+    if groupby is None:
+        summary["kind"] = kinds_without_labels(used)
+    else:
+        summary = summary.join(kinds_by_label(used, counted_groups(groupby, adata)))
+    if sample_key is not None or _keys.SAMPLE in adata.obs:
+        samples = require_column(adata.obs, sample_key or _keys.SAMPLE, "obs")[has_counts(adata)]
+        summary = summary.join(_top_samples(used, pd.Categorical(samples)))
+        summary["one_sample"] = (summary["top_sample_share"] >= _ONE_SAMPLE_SHARE) & (samples.nunique() > 1)
     summary = summary.join(_neighbours(_profiles(adata, table), summary))
     summary.loc[summary.pop("repeats") & (summary["status"] == "used"), "status"] = "duplicate"
     covariates = _technical_covariates(adata, layers)
@@ -55,15 +91,14 @@ def topic_summary(
         name = f"obs_{key}" if key in summary or key in covariates else key
         covariates[name] = require_column(adata.obs, key, "obs")
     for name, values in covariates.items():
-        summary[name] = _association(table, values.set_axis(table.index))
+        summary[name] = _association(table, values[has_counts(adata)].set_axis(table.index))
     return summary.rename_axis("topic")
 
 
 def _usage(table: pd.DataFrame) -> pd.DataFrame:
     theta = table.to_numpy()
     largest = theta.argmax(1)[:, None] == np.arange(theta.shape[1])
-    # The prior leaves every topic a few percent of every cell, so the mean can't tell which are in use.
-    in_use = (largest | (theta > _LARGE_PROPORTION)).sum(0) >= min(_MIN_CELLS, len(theta) / theta.shape[1])
+    in_use = table.columns.isin(used_topics(table))
     columns = {
         "share": largest.mean(0),
         "n_cells": largest.sum(0),
@@ -71,6 +106,14 @@ def _usage(table: pd.DataFrame) -> pd.DataFrame:
         "status": np.where(in_use, "used", "unused").astype(object),
     }
     return pd.DataFrame(columns, table.columns)
+
+
+def _top_samples(used: pd.DataFrame, samples: pd.Categorical) -> pd.DataFrame:
+    # The floor that a prior leaves in every cell would make every topic look widespread.
+    by_sample = used.where(holds_topic(used), 0).groupby(samples, observed=True)
+    sums, means = by_sample.sum(), by_sample.mean()
+    shares = np.minimum(sums / sums.sum(), means / means.sum()).dropna(axis=1)
+    return pd.DataFrame({"top_sample": shares.idxmax().astype(object), "top_sample_share": shares.max()})
 
 
 def _profiles(adata: AnnData, table: pd.DataFrame) -> pd.DataFrame:
@@ -84,7 +127,7 @@ def _profiles(adata: AnnData, table: pd.DataFrame) -> pd.DataFrame:
 
 def _neighbours(profiles: pd.DataFrame, usage: pd.DataFrame) -> pd.DataFrame:
     candidates = (usage["status"] == "used").to_numpy() & ~np.eye(len(usage), dtype=bool)
-    correlations = topic_correlations(profiles, profiles, None).where(candidates)
+    correlations = topic_correlations(profiles, profiles).where(candidates)
     size = usage["mean_proportion"].rank(method="first").to_numpy()
     columns = {
         "nearest": correlations.dropna(how="all").T.idxmax() if candidates.any() else None,
@@ -132,7 +175,7 @@ def _association(table: pd.DataFrame, values: pd.Series) -> pd.Series | float:
     if values.nunique() < 2:
         return np.nan
     if numeric:
-        return topic_correlations(table, values.astype(float).to_frame(), None).iloc[:, 0]
+        return topic_correlations(table, values.astype(float).to_frame()).iloc[:, 0]
     groups = as_groups(values, table, table.index)
     residuals = table - table.groupby(groups, observed=True).transform("mean")
     within = residuals.pow(2).sum() / ((len(table) - len(groups.categories)) or np.nan)

@@ -5,16 +5,8 @@ from anndata import AnnData
 from sklearn.utils.extmath import svd_flip
 
 from .. import _keys
-from .._checks import require_annotated
-from .._inputs import as_proportions, numeric_table, stored_components, stored_table
+from .._inputs import as_proportions, numeric_table, require_delta, stored_table
 from .._keys import FIELD_ARROWS, FIELD_POSITIONS
-
-
-def require_delta(adata: AnnData) -> None:
-    """Refuse all but an AnnData with DeltaTopic's results."""
-    require_annotated(adata)
-    if not {"rho", "delta"} <= set(stored_components(adata)):
-        raise KeyError("This needs the loadings ρ and δ. Call `annotate` of a DeltaTopic model first.")
 
 
 def vector_field(adata: AnnData, *, copy: bool = False) -> AnnData | None:
@@ -32,10 +24,11 @@ def vector_field(adata: AnnData, *, copy: bool = False) -> AnnData | None:
 
     Returns
     -------
-    Writes `obsm["X_vector_field"]` and `obsm["vector_field_arrows"]`, both cells x 2.
+    Writes `obsm["X_vector_field"]` and `obsm["vector_field_arrows"]`, both cells x 2, with NaN for a
+    cell without counts. With `copy`, it returns the copy that has them.
     """
     require_delta(adata)
-    theta = as_proportions(adata).to_numpy()
+    theta = as_proportions(adata, keep_empty=True).to_numpy()
     rho, delta = (
         numeric_table(stored_table(adata, _keys.loadings_key(name)), "loadings").to_numpy()
         for name in ("rho", "delta")
@@ -44,6 +37,7 @@ def vector_field(adata: AnnData, *, copy: bool = False) -> AnnData | None:
     if len(sizes) < 2 or sizes[1] <= 1e-8 * sizes[0]:
         raise ValueError("ρ doesn't span a plane. Fit a model in which at least two topics have genes.")
     projection = svd_flip(left, right)[0][:, :2] / sizes[:2]
+    theta = np.where(theta.any(axis=1, keepdims=True), theta, np.nan)
     adata = adata.copy() if copy else adata
     adata.obsm[FIELD_POSITIONS] = theta @ ((rho + delta).T @ projection)
     adata.obsm[FIELD_ARROWS] = theta @ (-delta.T @ projection)

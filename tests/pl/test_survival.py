@@ -67,11 +67,12 @@ def test_volcano_names_the_discovery_in_its_colour(result, annotated):
     assert to_hex(ax.collections[0].get_facecolors()[0]) == annotated.uns["topic_colors"][2]
 
 
-@pytest.mark.filterwarnings("ignore:No estimate")
+@pytest.mark.filterwarnings("ignore:No estimate", "ignore:The genes of")
 def test_topics_without_an_estimate_are_drawn_as_such(annotated):
     weights = annotated.varm["loadings_rho"][PLANTED]
-    result = dt.tl.survival(pd.DataFrame({"live": weights, "dead": 0.0}), planted_cohort(weights))
-    assert dt.pl.forest(result).texts[-1].get_text() == "no estimate"
+    loadings = pd.DataFrame({"live": weights, "dead": pd.Series({"unmeasured": 1.0}), "empty": 0.0}).fillna(0)
+    result = dt.tl.survival(loadings, planted_cohort(weights))
+    assert [text.get_text() for text in dt.pl.forest(result).texts[1:]] == ["no estimate"]
     assert len(dt.pl.volcano(result, effects="random").collections[0].get_offsets()) == 1
     with pytest.raises(ValueError, match="no score"):
         dt.pl.kaplan_meier(result, "dead")

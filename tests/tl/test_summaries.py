@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from anndata import AnnData
 
 import deltatopic_scvi as dt
 from tests import small
@@ -55,3 +56,16 @@ def test_genes_that_the_model_lacks_are_left_out_of_an_annotated_anndata():
     markers = {"some": adata.var_names[80:120]}
     for tool in (dt.tl.marker_scores, dt.tl.gsea):
         pd.testing.assert_frame_equal(tool(adata, markers), tool(model.get_loadings(), markers))
+
+
+def test_several_columns_and_cells_without_counts():
+    obs = pd.DataFrame({"type": list("aabbb"), "dose": [1, 2, 1, 1, 3]}, list("vwxyz"))
+    obs["topic"] = pd.Categorical(["p", "q", "p", "q", None])
+    theta = np.array([[1, 0], [0.4, 0.6], [0.8, 0.2], [0.2, 0.8], [0.5, 0.5]])
+    adata = AnnData(obs=obs, obsm={"X_topics": theta}, uns={"topics": {"names": ["p", "q"]}})
+    expected = {("a", 1): 1, ("a", 2): 0.4, ("b", 1): 0.5}
+    assert dt.tl.topics_by_group(adata, ["type", "dose"])["p"].to_dict() == expected
+    blanked = np.where(obs[["topic"]].isna(), np.nan, theta)
+    assert dt.tl.topics_by_group(blanked, obs[["type", "dose"]])["topic_0"].to_dict() == expected
+    adata.obs["topic"] = adata.obs["topic"].map({"p": "mine"})
+    assert len(dt.tl.topics_by_group(adata, ["type", "dose"])) == 4

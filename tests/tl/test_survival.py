@@ -205,12 +205,46 @@ def test_bad_outcomes_are_explained(loadings, cohort, columns, options, message)
 
 
 def test_bad_expression_is_explained(loadings, cohort):
-    with pytest.raises(ValueError, match="shares 3 of 120"):
+    with pytest.raises(ValueError, match=r"shares 3 of 120.*names match, but it measured only 3"):
         dt.tl.survival(loadings, cohort[:, :3])
-    with pytest.raises(ValueError, match="shares 0 of 120"):
+    with pytest.raises(ValueError, match=r"shares 0 of 120.*kind of name"):
         dt.tl.survival(loadings.add_prefix("x", axis=0), cohort)
     expected = dt.tl.survival(loadings, cohort)
     cohort.X *= 100
     with pytest.raises(ValueError, match="linear"):
         dt.tl.survival(loadings, cohort)
     assert_same(dt.tl.survival(loadings, cohort, assume_log=True), expected)
+
+
+def test_times_missing_by_outcome_are_refused_and_others_dropped(loadings, cohort):
+    time = cohort.obs["time"].copy()
+    cohort.obs["time"] = time.where(np.arange(120) % 4 > 0)
+    assert dt.tl.survival(loadings, cohort).cohorts["n_dropped"][0] == 30
+    for known in (
+        cohort.obs["event"] == 1,
+        cohort.obs["event"] == 0,
+        cohort.obs.eval("event == 1 or time > 900"),
+    ):
+        cohort.obs["time"] = time.where(known)
+        with pytest.raises(ValueError, match="last follow-up"):
+            dt.tl.survival(loadings, cohort)
+
+
+def test_a_status_that_is_neither_outcome_is_missing(loadings, cohort):
+    expected = dt.tl.survival(loadings, cohort[2:])
+    status = list(cohort.obs["event"].map({0: "Alive", 1: "Dead"})[2:])
+    cohort.obs["event"] = ["[Discrepancy]", "Not Reported", *status]
+    assert_same(dt.tl.survival(loadings, cohort, event_value="Dead"), expected)
+    cohort.obs["event"] = ["pending", "pending", *status]
+    with pytest.raises(ValueError, match=r"'alive', 'pending'.*censored_value"):
+        dt.tl.survival(loadings, cohort, event_value="Dead")
+    assert_same(dt.tl.survival(loadings, cohort, event_value="Dead", censored_value="Alive"), expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_empty_topics_are_not_tested(loadings, cohort):
+    signed = loadings - 0.01
+    result = dt.tl.survival(signed.assign(empty=0.0, trace=-0.001), cohort)
+    np.testing.assert_allclose(
+        result.meta["qvalue"], [*dt.tl.survival(signed, cohort).meta["qvalue"], np.nan, np.nan]
+    )

@@ -92,3 +92,32 @@ def test_one_topic_without_loadings():
     summary = dt.tl.topic_summary(AnnData(np.eye(9) + 1, obsm={_keys.PROPORTIONS: np.ones((9, 1))}))
     assert summary[["share", "status"]].to_numpy().tolist() == [[1.0, "used"]]
     assert summary["nearest"].isna().all()
+
+
+@pytest.fixture
+def programs():
+    """Four types, a program in half of every type that is never the largest, a donor's state, an empty topic."""
+    rng = np.random.default_rng(0)
+    kind, donor = rng.integers(4, size=800), rng.choice(list("wxyz"), 800, p=[0.05, 0.05, 0.05, 0.85])
+    shared = rng.uniform(0.1, 0.25, 800) * (rng.random(800) < 0.5)
+    private = 0.3 * (kind == 0) * (donor == "w")
+    theta = np.column_stack([np.eye(4)[kind] * (1 - shared - private)[:, None], shared, private, 0 * shared])
+    obs = pd.DataFrame({"type": kind.astype(str), "donor": donor}, np.arange(800).astype(str))
+    obs["subtype"] = obs["type"] + rng.choice(["a", "b"], 800)
+    return AnnData(np.ones((800, 3)), obs=obs, obsm={_keys.PROPORTIONS: theta})
+
+
+@pytest.mark.parametrize("groupby", [None, "type", "subtype"])
+def test_kinds_and_one_donors_topic(programs, groupby):
+    summary = dt.tl.topic_summary(programs, groupby=groupby, sample_key="donor")
+    assert summary["status"].tolist() == ["used"] * 6 + ["unused"]
+    assert summary["kind"].fillna("none").tolist() == ["own"] * 4 + ["shared", "own", "none"]
+    assert summary.query("one_sample")["top_sample"].to_dict() == {"topic_5": "w"}
+
+
+def test_cells_without_counts_count_nowhere(adata):
+    adata.obs["topic"] = pd.Categorical(np.where(np.arange(400) < 150, None, "a"))
+    options = {"obs_keys": "donor", "groupby": "donor", "sample_key": "donor"}
+    pd.testing.assert_frame_equal(
+        dt.tl.topic_summary(adata, **options), dt.tl.topic_summary(adata[150:].copy(), **options)
+    )

@@ -1,0 +1,50 @@
+"""Whether a topic is a cell type's own, or a program that several types share."""
+
+import numpy as np
+import pandas as pd
+
+from .._inputs import holds_topic
+
+_OWN, _SHARED = "own", "shared"
+_MOST_CELLS = 50_000  # more don't change the answer
+_STANDS_ALONE = 0.6  # of a topic and the cell's next largest; an even mixture has a half
+_SEVERAL_HOSTS = 1.6  # the effective number when a second host has a quarter of the topic
+_SIZEABLE = 0.3  # of a topic's mean in its top group; cell types answer one stimulus with unequal strength
+_MIN_CELLS = 10  # in a smaller group, one doublet would decide
+
+
+def kinds_without_labels(used: pd.DataFrame) -> pd.Series:
+    """A topic is shared if it seldom stands alone, and the topics beside it differ from cell to cell."""
+    sample = used.iloc[:: max(len(used) // _MOST_CELLS, 1)]
+    theta, kinds = sample.to_numpy().copy(), pd.Series(_OWN, used.columns, object)
+    weights = theta * holds_topic(sample)
+    while (kinds == _OWN).sum() > 2:
+        order = np.argpartition(-theta, 1, axis=1)[:, :2]
+        candidates = {}
+        for topic in np.flatnonzero((kinds == _OWN) & weights.any(axis=0)):
+            cells = np.flatnonzero(weights[:, topic])
+            host = np.where(order[cells, 0] == topic, order[cells, 1], order[cells, 0])
+            own, beside = weights[cells, topic], theta[cells, host]
+            alone = np.average(own / (own + beside), weights=own)
+            hosted = np.bincount(host, own * beside)
+            if alone < _STANDS_ALONE and hosted.sum() ** 2 >= _SEVERAL_HOSTS * (hosted**2).sum():
+                candidates[topic] = alone
+        if not candidates:
+            break
+        # One at a time: a type's own topic may stand alone only once the shared ones are out of the way.
+        clearest = min(candidates, key=candidates.__getitem__)
+        kinds.iloc[clearest], theta[:, clearest] = _SHARED, 0
+    return kinds
+
+
+def kinds_by_label(used: pd.DataFrame, groups: pd.Categorical) -> pd.DataFrame:
+    """A topic is shared if it is sizeable in groups that different topics lead. Also each topic's top group."""
+    sizes = groups.value_counts()
+    large = sizes.index[sizes >= min(_MIN_CELLS, sizes.max())]
+    means = used.groupby(groups, observed=True).mean()
+    held = used.where(holds_topic(used), 0).groupby(groups, observed=True).mean()
+    sizeable = (held.loc[large] >= _SIZEABLE * held.max()) & (held.loc[large] > 0)
+    # Groups that one topic leads are one family, so finer labels don't make a T-cell topic shared.
+    n_families = sizeable.groupby(means.loc[large].idxmax(axis=1).to_numpy()).any().sum()
+    kinds = pd.Series(np.where(n_families > 1, _SHARED, _OWN), used.columns, object)
+    return pd.DataFrame({"kind": kinds, "top_group": means.idxmax().astype(object)})
