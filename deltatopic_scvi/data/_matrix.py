@@ -16,6 +16,7 @@ from .._keys import layer_names
 from .._sparse import DamagedError, check_chunks, check_compressed, check_offsets, check_structure, damaged
 from ..kernels import SparseCounts, summarise_rows
 from ._checks import check_counts, check_values
+from ._converted import as_csr
 
 _DENSE_VALUES_AT_ONCE = 2**24
 _ROWS_WORTH_SKIPPING = 32
@@ -61,7 +62,7 @@ class CountMatrix:
             check_chunks(element, self.name)
             if isinstance(matrix, CSRDataset):
                 self._stored = _open_arrays(element, matrix.shape[0], self.name)
-        self._matrix = matrix.tocsr() if sparse.issparse(matrix) else matrix
+        self._matrix = as_csr(matrix) if sparse.issparse(matrix) else matrix
         self._is_dense = getattr(matrix, "format", None) is None
 
     def read(self, rows: NDArray[np.int64] | None = None) -> SparseCounts:
