@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from numpy.typing import NDArray
 from scipy import sparse
 
@@ -60,11 +59,12 @@ def _summarise_row(genes: Any, values: Any, start: int, stop: int, n_genes: int,
 
 
 @kernel
-def _summarise(n_threads: int, offsets: Any, genes: Any, values: Any, n_genes: int, out: Any) -> None:
-    for thread in prange(n_threads):
-        first, last = share(len(offsets) - 1, thread, n_threads)
-        for row in range(first, last):
-            _summarise_row(genes, values, offsets[row], offsets[row + 1], n_genes, out, row)
+def _summarise(
+    thread: int, n_threads: int, offsets: Any, genes: Any, values: Any, n_genes: int, out: Any
+) -> None:
+    first, last = share(len(offsets) - 1, thread, n_threads)
+    for row in range(first, last):
+        _summarise_row(genes, values, offsets[row], offsets[row + 1], n_genes, out, row)
 
 
 class SparseCounts:
@@ -160,13 +160,19 @@ def plain_copy_rows(
 
 @kernel
 def _copy_rows(
-    n_threads: int, starts: Any, offsets: Any, genes: Any, values: Any, genes_out: Any, values_out: Any
+    thread: int,
+    n_threads: int,
+    starts: Any,
+    offsets: Any,
+    genes: Any,
+    values: Any,
+    genes_out: Any,
+    values_out: Any,
 ) -> None:
-    for thread in prange(n_threads):
-        first, last = share(len(starts), thread, n_threads)
-        for row in range(first, last):
-            # Unsigned indices can't wrap around, which lets the loop vectorise.
-            source, target = np.uint64(starts[row]), np.uint64(offsets[row])
-            for i in range(np.uint64(offsets[row + 1] - offsets[row])):
-                genes_out[target + i] = genes[source + i]
-                values_out[target + i] = values[source + i]
+    first, last = share(len(starts), thread, n_threads)
+    for row in range(first, last):
+        # Unsigned indices can't wrap around, which lets the loop vectorise.
+        source, target = np.uint64(starts[row]), np.uint64(offsets[row])
+        for i in range(np.uint64(offsets[row + 1] - offsets[row])):
+            genes_out[target + i] = genes[source + i]
+            values_out[target + i] = values[source + i]

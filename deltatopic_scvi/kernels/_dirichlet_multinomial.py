@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 
 from ._counts import SparseCounts
 from ._jit import empty, is_tuned_for, kernel, share, worker
@@ -157,13 +156,11 @@ def _evaluate_cells(
 
 @kernel
 def _evaluate(
-    n_threads: int, offsets: Any, genes: Any, values: Any, totals: Any, theta: Any, batch: Any, order: Any,
+    thread: int, n_threads: int, offsets: Any, genes: Any, values: Any, totals: Any, theta: Any, batch: Any, order: Any,
     linear: Linear, with_gradients: bool, per_cell: Any, d_theta: Any,
 ) -> None:  # fmt: skip
-    weights, bias, d_weights, d_bias = linear
-    for thread in prange(n_threads):
-        first, last = share(len(order), thread, n_threads)
-        _evaluate_cells(
-            np.int64(thread), order[first:last], offsets, genes, values, totals, theta, batch,
-            Linear(weights, bias, d_weights, d_bias), with_gradients, per_cell, d_theta,
-        )  # fmt: skip
+    first, last = share(len(order), thread, n_threads)
+    _evaluate_cells(
+        thread, order[first:last], offsets, genes, values, totals, theta, batch,
+        linear, with_gradients, per_cell, d_theta,
+    )  # fmt: skip

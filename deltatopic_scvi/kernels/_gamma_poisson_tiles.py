@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 
 from ._counts import SparseCounts
 from ._dirichlet_multinomial import MAX_LOG_RATE
@@ -217,18 +216,12 @@ def _evaluate_cells(
 
 @kernel
 def _evaluate(
-    n_threads: int, offsets: Any, genes: Any, values: Any, depths: Any, cell_weights: Any, theta: Any,
+    thread: int, n_threads: int, offsets: Any, genes: Any, values: Any, depths: Any, cell_weights: Any, theta: Any,
     batch: Any, order: Any, rates: Linear, mixtures: Linear, noise: Linear, noisy: bool, with_gradients: bool,
     per_cell: Any, d_theta: Any,
 ) -> None:  # fmt: skip
-    # A parallel loop takes arrays, but no tuples of them.
-    a0, a1, a2, a3 = rates
-    b0, b1, b2, b3 = mixtures
-    c0, c1, c2, c3 = noise
-    for thread in prange(n_threads):
-        first, last = share(len(order), thread, n_threads)
-        _evaluate_cells(
-            np.int64(thread), order[first:last], offsets, genes, values, depths, cell_weights, theta, batch,
-            (Linear(a0, a1, a2, a3), Linear(b0, b1, b2, b3), Linear(c0, c1, c2, c3)), noisy, with_gradients,
-            per_cell, d_theta,
-        )  # fmt: skip
+    first, last = share(len(order), thread, n_threads)
+    _evaluate_cells(
+        thread, order[first:last], offsets, genes, values, depths, cell_weights, theta, batch,
+        (rates, mixtures, noise), noisy, with_gradients, per_cell, d_theta,
+    )  # fmt: skip

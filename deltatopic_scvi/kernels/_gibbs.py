@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch.nn.functional import pad
 
 from ._jit import empty, inline, kernel, share, worker
@@ -175,15 +174,14 @@ def _sample_tile(
 
 @kernel
 def _sample(
-    n_threads: int, precision: Any, slope: Any, draw: Any, prior_logit: Any, slab_variance: Any,
+    thread: int, n_threads: int, precision: Any, slope: Any, draw: Any, prior_logit: Any, slab_variance: Any,
     spike_variance: Any,
     normals: Any, uniforms: Any, n_skipped: int, sums: Any,
 ) -> None:  # fmt: skip
-    for thread in prange(n_threads):
-        first, last = share(len(sums), thread, n_threads)
-        for tile in range(first, last):
-            _sample_tile(
-                precision[tile], slope[tile], draw[tile], prior_logit[tile], slab_variance[tile],
-                spike_variance[tile],
-                normals, uniforms, n_skipped, sums[tile],
-            )  # fmt: skip
+    first, last = share(len(sums), thread, n_threads)
+    for tile in range(first, last):
+        _sample_tile(
+            precision[tile], slope[tile], draw[tile], prior_logit[tile], slab_variance[tile],
+            spike_variance[tile],
+            normals, uniforms, n_skipped, sums[tile],
+        )  # fmt: skip

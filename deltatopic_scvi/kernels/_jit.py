@@ -1,71 +1,65 @@
 """How the CPU kernels are compiled, threaded and chosen."""
 
+import inspect
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import numba
-import numpy as np
 import torch
 
-_IMPORTING_PROCESS = os.getpid()
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
-# Only `prange` is wanted; the other parallel passes cost compile time and gain nothing here.
-_PRANGE_ONLY = dict.fromkeys(
-    ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"), False
-)
+from .._compiled import OPTIONS, compiled
+from . import _threads
+from ._threads import thread_count as thread_count
 
-inline: Callable[..., Any] = partial(numba.njit, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+inline: Callable[..., Any] = partial(numba.njit, forceinline=True, no_cpython_wrapper=True, **OPTIONS)
 """Decorates a small function that kernels call."""
 
-worker: Callable[..., Any] = partial(numba.njit, no_cpython_wrapper=True, **_OPTIONS)
-"""Decorates one thread's share of a kernel."""
+worker: Callable[..., Any] = partial(numba.njit, no_cpython_wrapper=True, **OPTIONS)
+"""Decorates a larger one."""
+
+# For a torch whose OpenMP we can't reach. Its threads start on first use.
+_pool = ThreadPoolExecutor(os.cpu_count(), "deltatopic_scvi")
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a `prange` loop over threads, to be called with CPU tensors or arrays.
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile one thread's part of a job, and give a function that runs all parts, on CPU tensors or arrays.
 
-    The function's first argument is the number of threads, which the caller leaves out.
+    The first two arguments are `thread` and `n_threads`, which the caller leaves out.
     """
-    compile_ = partial(numba.njit, function, nogil=True, **_OPTIONS)
-    serial = compile_()
-    try:
-        threaded = compile_(parallel=dict(_PRANGE_ONLY), cache=True)
-    except RuntimeError:  # neither the install nor the home folder is writable
-        threaded = compile_(parallel=dict(_PRANGE_ONLY))
+    if list(inspect.signature(function).parameters)[:2] != ["thread", "n_threads"]:
+        raise TypeError(f"The kernel {function.__name__} must begin with `thread, n_threads`.")
+    part = worker(function)
+    on_team = _threads.on_openmp_team(part)
 
-    def run(*arguments: Any) -> Any:
-        arrays = [a.detach().contiguous().numpy() if isinstance(a, torch.Tensor) else a for a in arguments]
-        # OpenMP's threads don't survive a fork, which Lightning's `ddp_notebook` makes.
-        if os.getpid() != _IMPORTING_PROCESS:
-            return serial(thread_count(), *arrays)
-        with _threads() as n_threads:
-            return threaded(n_threads, *arrays)
+    def enter(openmp: int, thread: int, n_threads: int, arguments: tuple[Any, ...]) -> None:
+        if not openmp:
+            part(thread, n_threads, *arguments)
+        elif not on_team(openmp, n_threads, arguments):
+            raise MemoryError("A thread could not get its working memory.")
+
+    # Compiled code is linked by name, so each kernel's entry needs its own.
+    enter.__module__, enter.__qualname__ = function.__module__, f"enter{function.__name__}"
+    entry = compiled(enter, defined_by=function)
+
+    def run(*arguments: Any) -> None:
+        arrays = tuple(
+            a.detach().contiguous().numpy() if isinstance(a, torch.Tensor) else a for a in arguments
+        )
+        n_threads = thread_count()
+        if n_threads == 1:
+            entry(0, 0, 1, arrays)
+        elif _threads.OPENMP:
+            entry(_threads.OPENMP, 0, n_threads, arrays)
+        else:
+            others = [_pool.submit(entry, 0, thread, n_threads, arrays) for thread in range(1, n_threads)]
+            entry(0, 0, n_threads, arrays)
+            for other in others:
+                other.result()
 
     return run
-
-
-def thread_count() -> int:
-    """The tightest of the user's limits on torch and on numba."""
-    limit = torch.get_num_threads()
-    count = min(limit, numba.get_num_threads())
-    # Numba's first call resets the OpenMP limit that it shares with torch.
-    if torch.get_num_threads() != limit:
-        torch.set_num_threads(limit)
-    return count
-
-
-@contextmanager
-def _threads() -> Iterator[int]:
-    count = thread_count()
-    previous = numba.get_num_threads()
-    numba.set_num_threads(count)
-    try:
-        yield count
-    finally:
-        numba.set_num_threads(previous)
 
 
 def is_tuned_for(*tensors: torch.Tensor) -> bool:
@@ -81,5 +75,4 @@ def empty(*shape: int) -> torch.Tensor:
 @inline
 def share(n_items: int, thread: int, n_threads: int) -> tuple[int, int]:
     """The range of items that one thread works on."""
-    part: Any = np.int64(thread)
-    return n_items * part // n_threads, n_items * (part + 1) // n_threads
+    return n_items * thread // n_threads, n_items * (thread + 1) // n_threads

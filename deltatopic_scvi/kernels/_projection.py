@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch.nn.functional import embedding_bag, pad
 
 from ._counts import SparseCounts
@@ -106,10 +105,9 @@ def _log_normalise_rows(first: int, last: int, offsets: Any, values: Any, scales
 
 
 @kernel
-def _log_normalise(n_threads: int, offsets: Any, values: Any, scales: Any, out: Any) -> None:
-    for thread in prange(n_threads):
-        first, last = share(len(scales), thread, n_threads)
-        _log_normalise_rows(first, last, offsets, values, scales, out)
+def _log_normalise(thread: int, n_threads: int, offsets: Any, values: Any, scales: Any, out: Any) -> None:
+    first, last = share(len(scales), thread, n_threads)
+    _log_normalise_rows(first, last, offsets, values, scales, out)
 
 
 @worker
@@ -178,6 +176,7 @@ def _backward(
 
 @kernel
 def _multiply(
+    thread: int,
     n_threads: int,
     offsets: Any,
     genes: Any,
@@ -187,9 +186,8 @@ def _multiply(
     by_cell: Any,
     transposed: bool,
 ) -> None:
-    for thread in prange(n_threads):
-        first, last = share(len(by_gene) if transposed else len(by_cell), thread, n_threads)
-        if transposed:
-            _backward(first, last, offsets, genes, features, centre, by_gene, by_cell)
-        else:
-            _forward(first, last, offsets, genes, features, centre, by_gene, by_cell)
+    first, last = share(len(by_gene) if transposed else len(by_cell), thread, n_threads)
+    if transposed:
+        _backward(first, last, offsets, genes, features, centre, by_gene, by_cell)
+    else:
+        _forward(first, last, offsets, genes, features, centre, by_gene, by_cell)

@@ -8,14 +8,18 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import extending, types
-from numba.core import cgutils
+from llvmlite import ir
+from numba import config, extending, types
+from numba.core import cgutils, codegen
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from ._jit import inline
 
-WIDTH = 32 if binding.get_host_cpu_features().get("avx512f") else 16
+# The CPU that numba compiles for, which needn't be this one. Cached code is filed under the same features.
+_CHOSEN_FEATURES = config.CPU_FEATURES  # type: ignore[attr-defined]
+_FEATURES = codegen.get_host_cpu_features() if _CHOSEN_FEATURES is None else _CHOSEN_FEATURES
+
+WIDTH = 32 if "+avx512f" in _FEATURES.split(",") else 16
 """Lanes in a vector: at least two registers, so that four vectors hide the latency of a multiply-add."""
 
 intrinsic: Callable[..., Any] = extending.intrinsic

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from numba import prange
 from torch.nn.functional import softplus
 
 from ._jit import empty, is_tuned_for, kernel, share, thread_count, worker
@@ -111,14 +110,13 @@ def _run_range(
 
 @kernel
 def _run(
-    n_threads: int, logits: Any, means: Any, log_variances: Any, prior_logits: Any, noises: Any,
+    thread: int, n_threads: int, logits: Any, means: Any, log_variances: Any, prior_logits: Any, noises: Any,
     slab_variance: float, draws: Any, kl: Any, d_logits: Any, d_means: Any, d_log_variances: Any, backward: bool,
 ) -> None:  # fmt: skip
-    for thread in prange(n_threads):
-        first, last = share(logits.size, thread, n_threads)
-        kl_sum = _run_range(
-            first, last, logits, means, log_variances, prior_logits, noises,
-            slab_variance, draws, kl[0], d_logits, d_means, d_log_variances, backward,
-        )  # fmt: skip
-        if not backward:
-            kl[thread] = kl_sum
+    first, last = share(logits.size, thread, n_threads)
+    kl_sum = _run_range(
+        first, last, logits, means, log_variances, prior_logits, noises,
+        slab_variance, draws, kl[0], d_logits, d_means, d_log_variances, backward,
+    )  # fmt: skip
+    if not backward:
+        kl[thread] = kl_sum

@@ -7,12 +7,12 @@ interchangeable, so they are left out of both and only counted.
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+
+from .._compiled import compiled
 
 N_PERMUTATIONS = 1000
 MIN_PVALUE = 1e-50
 _N_PARTICLES = 100
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
 
 
 class Ranking(NamedTuple):
@@ -25,7 +25,7 @@ class Ranking(NamedTuple):
     floor: float  # the weight of each gene in that block
 
 
-@_compiled
+@compiled
 def enrichment(ranking: Ranking, members: np.ndarray, size: int) -> tuple[float, int]:
     """The signed enrichment score, and which member it peaks at."""
     listed = 0.0
@@ -50,7 +50,7 @@ def enrichment(ranking: Ranking, members: np.ndarray, size: int) -> tuple[float,
     return (high / total, high_at) if high > low else (-low / total, low_at)
 
 
-@_compiled
+@compiled
 def _insert(members: np.ndarray, count: int, gene: int) -> None:
     while count > 0 and members[np.uintp(count - 1)] > gene:
         members[np.uintp(count)] = members[np.uintp(count - 1)]
@@ -58,7 +58,7 @@ def _insert(members: np.ndarray, count: int, gene: int) -> None:
     members[count] = gene
 
 
-@_compiled
+@compiled
 def _draw(
     ranking: Ranking,
     deck: np.ndarray,
@@ -78,7 +78,7 @@ def _draw(
     return count
 
 
-@_compiled
+@compiled
 def null_scores(ranking: Ranking, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Ascending sizes x permutations: the scores of random sets."""
     scores = np.empty((len(sizes), N_PERMUTATIONS))
@@ -92,7 +92,7 @@ def null_scores(ranking: Ranking, sizes: np.ndarray, rng: np.random.Generator) -
     return scores
 
 
-@_compiled
+@compiled
 def _wander(
     ranking: Ranking,
     members: np.ndarray,
@@ -138,7 +138,7 @@ def _wander(
     return count, score
 
 
-@_compiled
+@compiled
 def tail_probabilities(
     ranking: Ranking, size: int, sign: float, targets: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
