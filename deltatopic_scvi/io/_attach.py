@@ -84,6 +84,11 @@ def attach_layers(
         if not isinstance(source, str | os.PathLike):
             source_keys = [read_options.setdefault("sample_key", "_source_sample")]
         source = read_counts(source, **read_options)
+        source = (
+            source
+            if isinstance(source, AnnData)
+            else next((part for part in source.mod.values() if SPLICED in part.layers), AnnData())
+        )
     if not {SPLICED, UNSPLICED} <= set(source.layers):
         raise ValueError(f"The source needs spliced and unspliced layers, but has {layer_names(source)}.")
 

@@ -18,8 +18,7 @@ class CountsBuilder:
     Entries take 8 bytes each, as in the result, which reuses their memory if they came cell by cell.
     """
 
-    def __init__(self, shape: tuple[int, int]) -> None:
-        self._shape = shape
+    def __init__(self) -> None:
         # A bytearray grows in place, where joining a list of arrays would need its size again.
         self._genes, self._counts = bytearray(), bytearray()
         self._run_cells, self._run_lengths = bytearray(), bytearray()
@@ -36,17 +35,17 @@ class CountsBuilder:
         self._run_cells += cells[starts].astype(np.int32).data
         self._run_lengths += np.diff(starts, append=len(cells)).astype(np.int32).data
 
-    def build(self) -> sparse.csr_matrix:
+    def build(self, shape: tuple[int, int]) -> sparse.csr_matrix:
         """The matrix, with repeated entries summed. The builder is spent."""
         cells, lengths = np.frombuffer(self._run_cells, np.int32), np.frombuffer(self._run_lengths, np.int32)
         counts, genes = np.frombuffer(self._counts, np.float32), np.frombuffer(self._genes, np.int32)
         del self._counts, self._genes
         if np.any(cells[1:] < cells[:-1]):
-            runs = sparse.csr_matrix((counts, genes, _offsets(lengths)), shape=(len(cells), self._shape[1]))
+            runs = sparse.csr_matrix((counts, genes, _offsets(lengths)), shape=(len(cells), shape[1]))
             runs = runs[np.argsort(cells, kind="stable")]
             counts, genes = runs.data, runs.indices
-        per_cell = np.bincount(cells, weights=lengths, minlength=self._shape[0])
-        matrix = sparse.csr_matrix((counts, genes, _offsets(per_cell)), shape=self._shape)
+        per_cell = np.bincount(cells, weights=lengths, minlength=shape[0])
+        matrix = sparse.csr_matrix((counts, genes, _offsets(per_cell)), shape=shape)
         matrix.sum_duplicates()
         return matrix
 
@@ -57,7 +56,7 @@ def _offsets(lengths: NDArray[Any]) -> NDArray[np.int32]:
 
 def select(matrix: Any, cells: NDArray[np.integer], genes: NDArray[np.integer]) -> sparse.csr_matrix:
     """The given rows and (distinct) columns of a CSR or dense matrix, as zeros where the position is -1."""
-    builder = CountsBuilder((len(cells), len(genes)))
+    builder = CountsBuilder()
     new_gene = np.full(matrix.shape[1], -1)
     new_gene[genes[genes >= 0]] = np.flatnonzero(genes >= 0)
     present = np.flatnonzero(cells >= 0)
@@ -66,7 +65,7 @@ def select(matrix: Any, cells: NDArray[np.integer], genes: NDArray[np.integer]) 
         rows = present[start : start + step]
         block = sparse.coo_matrix(matrix[cells[rows]].astype(np.float32, copy=False))
         builder.add(rows[block.row], new_gene[block.col], block.data)
-    return builder.build()
+    return builder.build((len(cells), len(genes)))
 
 
 def as_counts(matrix: Any) -> sparse.csr_matrix:

@@ -11,7 +11,7 @@ def check_limit(source: object, claimed: int, limit: int, unit: str) -> None:
     if claimed > limit:
         raise ValueError(
             f"{source} claims {claimed:,} {unit}, over the limit of {limit:,}. If it isn't damaged, split "
-            "it, or save the counts as h5ad or zarr and read them with backed=True."
+            "it, or save the counts as h5ad or zarr and read them with backed=True (--backed)."
         )
 
 

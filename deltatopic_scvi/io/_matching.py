@@ -7,9 +7,8 @@ import pandas as pd
 from anndata import AnnData
 from numpy.typing import NDArray
 
+from .. import _genes
 from .._checks import some
-from .._inputs import without_ensembl_version
-from ._genes import ID_COLUMNS, SYMBOL_COLUMNS
 
 # Split-pool and inDrop barcodes come in several runs of bases.
 _BASES = re.compile(r"[ACGTN]{6,}(?:[-_+][ACGTN]{6,})*")
@@ -18,8 +17,8 @@ _SEPARATORS = str.maketrans("", "", "-_+")
 _MIN_SHARE = 0.2
 _MAX_STRAY_SHARE = 0.02
 _NAME_THE_SAMPLES = (
-    "Pass sample_key, the obs column that names each cell's sample, and give the source as a dict with "
-    "those names: {'name': path, ...}."
+    "Pass sample_key (--sample-key), the obs column that names each cell's sample, and give the source those "
+    "names: {'name': path, ...} (NAME=PATH)."
 )
 
 
@@ -102,26 +101,9 @@ def match_cells(
     return positions, samples
 
 
-def _spellings(var: pd.DataFrame) -> list[pd.Index]:
-    """Every way in which `var` names its genes, ids first and without Ensembl's version."""
-    columns = [*(var[key] for key in ID_COLUMNS if key in var), var.index]
-    columns += [var[key] for key in SYMBOL_COLUMNS if key in var]
-    return [without_ensembl_version(pd.Index(names).astype(str)) for names in columns]
-
-
-def _unique_matches(ours: pd.Index, theirs: pd.Index) -> NDArray[np.intp]:
-    single = np.flatnonzero(~theirs.duplicated(keep=False))
-    positions = np.append(single, -1)[theirs[single].get_indexer(ours)]
-    return np.where(ours.duplicated(keep=False), -1, positions)
-
-
 def match_genes(adata: AnnData, source: AnnData) -> NDArray[np.intp]:
-    """Each gene's position in `source` or -1, by the names that match most. Repeated names match nothing."""
-    if adata.var_names.equals(source.var_names):
-        return np.arange(adata.n_vars)
-    their_spellings = _spellings(source.var)
-    matches = (_unique_matches(ours, theirs) for ours in _spellings(adata.var) for theirs in their_spellings)
-    positions = max(matches, key=lambda positions: (positions >= 0).sum())
+    """Each gene's position in `source` or -1, if enough of them are there."""
+    positions = _genes.match_genes(source.var, adata.var)
     if (n_matched := (positions >= 0).sum()) < _MIN_SHARE * min(adata.n_vars, source.n_vars):
         raise ValueError(
             f"Only {n_matched:,} of {adata.n_vars:,} genes ({some(adata.var_names)}) are in the source "

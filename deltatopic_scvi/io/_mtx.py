@@ -1,55 +1,26 @@
-"""Matrix Market files and their name lists, read in chunks.
+"""Matrix Market files, read in chunks.
 
 scipy's reader needs three times the result's memory, and silently drops the extra value columns that
 old versions of STARsolo write.
 """
 
-import gzip
-import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from numpy.typing import NDArray
+from scipy import sparse
 
 from .._checks import some
 from ._builder import CHUNK_VALUES, CountsBuilder
+from ._files import open_bytes
 from ._limits import MAX_VALUES, check_limit, check_shape
 
 _MAX_HEADER_LINE = 2**16
-
-
-@contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Open a plain or gzipped file; errors met while parsing it get its name."""
-    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as stream:
-        try:
-            yield cast("IO[bytes]", stream)
-        except (ValueError, OverflowError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-            cause = str(error).strip().rstrip(".")
-            raise ValueError(f"Cannot read {path}: {cause}. Use an intact copy of the original.") from error
-
-
-def read_table(path: Path) -> pd.DataFrame:
-    """A tab-separated list of names, without a header."""
-    with open_bytes(path) as stream:
-        table = pd.read_csv(stream, sep="\t", header=None, dtype=str, na_filter=False)
-        table = table.apply(lambda column: column.str.strip())
-        table = table[table[0] != ""]
-        # Symbols may hold these signs, but the ids and barcodes in the first column don't.
-        if len(table) and table[0].head(100).str.contains("[,;| ]").all() and table.shape[1] == 1:
-            raise ValueError(f"its columns must be separated by tabs, unlike {some(table[0].head(1))}")
-    return table
-
-
-def read_names(path: Path) -> pd.Index:
-    """The first column of a list of names."""
-    return pd.Index(read_table(path)[0]).rename(None)
 
 
 def _read_header(stream: IO[bytes]) -> tuple[int, int, int]:
@@ -76,6 +47,14 @@ def read_shape(path: Path, *, genes_first: bool = False) -> tuple[int, int]:
     return shape
 
 
+def n_value_columns(path: Path) -> int | None:
+    """How many values the first entry has, if there is one."""
+    with open_bytes(path) as stream:
+        _read_header(stream)
+        fields = next((line.split() for line in stream if line.strip()), None)
+    return None if fields is None else len(fields) - 2
+
+
 def _read_entries(path: Path, n_values: int) -> Iterator[tuple[NDArray, NDArray, NDArray]]:
     """Chunks of zero-based rows, columns and (entries x `n_values`) values."""
     with open_bytes(path) as stream:
@@ -90,10 +69,7 @@ def _read_entries(path: Path, n_values: int) -> Iterator[tuple[NDArray, NDArray,
             chunks = []
         for chunk in chunks:
             if chunk.shape[1] != 2 + n_values:
-                raise ValueError(
-                    f"its entries have {chunk.shape[1] - 2} value(s) each, where this layout of spliced and "
-                    f"unspliced counts has {n_values} (scanpy.read_10x_mtx reads plain gene counts)"
-                )
+                raise ValueError(f"its entries have {chunk.shape[1] - 2} value(s) each, and not {n_values}")
             rows, columns = chunk[0].to_numpy() - 1, chunk[1].to_numpy() - 1
             if min(rows.min(), columns.min()) < 0 or rows.max() >= n_rows or columns.max() >= n_columns:
                 raise ValueError(f"an entry lies outside its {n_rows} rows and {n_columns} columns")
@@ -107,7 +83,7 @@ def _read_entries(path: Path, n_values: int) -> Iterator[tuple[NDArray, NDArray,
 
 @dataclass
 class MatrixFile:
-    """A matrix file, the names of its cells and genes, and the layers in it.
+    """A matrix file, the names of its cells and genes, and the layers in it, with None for `X`.
 
     Several layers are value columns of each entry, or with `side_by_side`, blocks of matrix columns.
     """
@@ -115,7 +91,7 @@ class MatrixFile:
     path: Path
     barcodes: pd.Index
     genes: pd.Index
-    layers: tuple[str, ...]
+    layers: tuple[str | None, ...]
     genes_first: bool = False
     side_by_side: bool = False
 
@@ -141,20 +117,19 @@ class MatrixFile:
                 )
         return wanted.get_indexer(own)
 
-    def read_into(self, adata: AnnData) -> None:
-        """Add this file's layers to `adata`, by barcode and gene id."""
-        cell_at = self._positions(self.barcodes, adata.obs_names)
-        gene_at = self._positions(self.genes, adata.var_names)
-        builders = [CountsBuilder(adata.shape) for _ in self.layers]
+    def read(self, barcodes: pd.Index, genes: pd.Index) -> list[sparse.csr_matrix]:
+        """Each layer's counts for these cells and genes."""
+        shape = len(barcodes), len(genes)
+        cell_at, gene_at = self._positions(self.barcodes, barcodes), self._positions(self.genes, genes)
+        builders = [CountsBuilder() for _ in self.layers]
         for rows, columns, values in _read_entries(self.path, 1 if self.side_by_side else len(self.layers)):
-            cells, genes = (columns, rows) if self.genes_first else (rows, columns)
+            cells, places = (columns, rows) if self.genes_first else (rows, columns)
             if self.side_by_side:
-                blocks, genes = np.divmod(genes, len(self.genes))
+                blocks, places = np.divmod(places, len(self.genes))
                 values = np.where(blocks[:, None] == np.arange(len(builders)), values, 0)
             for builder, counts in zip(builders, values.T, strict=True):
-                builder.add(cell_at[cells], gene_at[genes], counts)
-        for layer, builder in zip(self.layers, builders, strict=True):
-            adata.layers[layer] = builder.build()
+                builder.add(cell_at[cells], gene_at[places], counts)
+        return [builder.build(shape) for builder in builders]
 
 
 def join_files(files: Sequence[MatrixFile], barcodes: pd.Index | None = None) -> AnnData:
@@ -164,7 +139,11 @@ def join_files(files: Sequence[MatrixFile], barcodes: pd.Index | None = None) ->
     genes = _union([file.genes for file in files])
     adata = AnnData(obs=pd.DataFrame(index=barcodes), var=pd.DataFrame(index=genes))
     for file in files:
-        file.read_into(adata)
+        for layer, counts in zip(file.layers, file.read(barcodes, genes), strict=True):
+            if layer is None:
+                adata.X = counts
+            else:
+                adata.layers[layer] = counts
     return adata
 
 

@@ -1,107 +1,147 @@
-"""Single files: h5ad and zarr, in memory or left on disk, and the way in to loom."""
+"""Zarr folders and HDF5 files, whose content says whether they are h5ad, h5mu, loom or Cell Ranger's."""
 
-import math
 import shutil
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import anndata
 import h5py
+import pandas as pd
 import zarr
 from anndata import AnnData
+from anndata.abc import CSCDataset
 
-from ._limits import MAX_CELLS, MAX_GENES, MAX_VALUES, check_limit
+from .._keys import layer_names
+from ._backed import open_backed, open_matrix
+from ._cellranger import matrix_groups, read_h5
+from ._damage import check_loaded, check_sizes, check_stored
+from ._dialects import holds_counts, lacks_counts, with_raw_counts
+from ._features import RNA, Modalities
+from ._files import CONVERT_FIRST, naming, open_bytes
 from ._loom import read_loom
-from ._mtx import open_bytes
-
-_ANNOTATIONS = ("obs", "var", "obsm", "varm", "obsp", "varp", "uns")
-CONVERT_FIRST = "Convert it once, with read_counts(path).write_h5ad('counts.h5ad'), and read that file."
+from ._writable import make_writable, mend
 
 
-def read_store(path: Path, *, backed: bool, by_symbol: bool) -> AnnData:
-    """Read a zarr folder or an HDF5 file, whose content says whether it is h5ad or loom."""
-    if path.is_dir():
-        root = zarr.open_group(path, mode="r")
-        _check_anndata(root, path, backed=backed)
-        return _open_backed(root, path) if backed else anndata.read_zarr(path)
-    if path.suffix != ".gz":
-        return _read_hdf5(path, path, backed=backed, by_symbol=by_symbol)
-    if backed:
-        raise ValueError(f"A gzipped file cannot stay on disk with backed=True. Unzip {path} first.")
-    with TemporaryDirectory() as folder:  # HDF5 seeks, which gzip can only do by starting over
-        unzipped = Path(folder, path.stem)
-        with open_bytes(path) as stream, unzipped.open("wb") as target:
-            shutil.copyfileobj(stream, target)
-        return _read_hdf5(unzipped, path, backed=False, by_symbol=by_symbol)
+@dataclass
+class Sample:
+    """What one path holds."""
+
+    parts: Modalities
+    shared: dict[str, Any] | None = None
+    """For a MuData, the annotations that belong to no one modality."""
+    exonic: set[str] = field(default_factory=set)
+    """The modalities whose ambiguous counts belong to spliced RNA."""
 
 
-def _read_hdf5(path: Path, source: Path, *, backed: bool, by_symbol: bool) -> AnnData:
+def is_zarr(path: Path) -> bool:
+    """Whether the folder is a zarr store."""
+    return (path / "zarr.json").exists() or (path / ".zgroup").exists()
+
+
+def read_store(path: Path, *, backed: bool, by_symbol: bool) -> Sample:
+    """Read a zarr folder or an HDF5 file."""
+    with naming(path):
+        if path.is_dir():
+            # By its full path, which stays right when the working folder changes.
+            root = zarr.open_group(path.resolve(), mode="r")
+            return _read_annotated(root, path, backed=backed, by_symbol=by_symbol)
+        if path.suffix.lower() != ".gz":
+            return _read_hdf5(path, path, backed=backed, by_symbol=by_symbol)
+        if backed:
+            raise ValueError(f"A gzipped file cannot stay on disk. Unzip {path} first.")
+        with TemporaryDirectory() as folder:  # HDF5 seeks, which gzip can only do by starting over
+            unzipped = Path(folder, path.stem)
+            with open_bytes(path) as stream, unzipped.open("wb") as target:
+                shutil.copyfileobj(stream, target)
+            return _read_hdf5(unzipped, path, backed=False, by_symbol=by_symbol)
+
+
+def _read_hdf5(path: Path, source: Path, *, backed: bool, by_symbol: bool) -> Sample:
     try:
         file = h5py.File(path, "r")
     except OSError as error:
         if error.errno:  # no permission, or locked by a writer: the system's words say more
             raise
         raise ValueError(
-            f"{source} is not a complete loom or h5ad file ({error}). Copy it again, or if it has another "
-            "format, read it with scanpy and save it as h5ad."
+            f"{source} is not a complete loom, h5ad, h5mu or Cell Ranger file ({error}). Copy it again. A table "
+            "of counts must end in .csv, .tsv or .txt, and R's objects must be saved as h5ad or mtx first."
         ) from error
-    with file:
-        if all(name in file for name in ("matrix", "row_attrs", "col_attrs")):
-            if backed:
-                raise ValueError(f"backed=True needs h5ad or zarr, but {source} is a loom. {CONVERT_FIRST}")
-            return read_loom(file, source, by_symbol=by_symbol)
-        _check_anndata(file, source, backed=backed)
-    # The backed matrices keep their file open, and it closes with the last of them.
-    return _open_backed(h5py.File(path, "r"), source) if backed else anndata.read_h5ad(path)
+    try:
+        is_loom = all(name in file for name in ("matrix", "row_attrs", "col_attrs"))
+        if not is_loom and not matrix_groups(file):
+            sample = _read_annotated(file, source, backed=backed, by_symbol=by_symbol)
+        elif backed:
+            raise ValueError(f"Only an h5ad, h5mu or zarr can stay on disk, unlike {source}. {CONVERT_FIRST}")
+        elif is_loom:
+            sample = Sample({RNA: read_loom(file, source, by_symbol=by_symbol)})
+        else:
+            sample = Sample(read_h5(file, source, by_symbol=by_symbol))
+    except BaseException:
+        file.close()
+        raise
+    if not backed:  # backed matrices keep their file open, and it closes with the last of them
+        file.close()
+    return sample
 
 
-def _arrays(element: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if hasattr(element, "shape"):
-        yield name, element
-    else:
-        for key in element:
-            yield from _arrays(element[key], f"{name}/{key}")
+def _read_annotated(root: Any, source: Path, *, backed: bool, by_symbol: bool) -> Sample:
+    if "mod" not in root:
+        return Sample({RNA: _read_anndata(root, source, backed=backed, by_symbol=by_symbol)})
+    if root.attrs.get("axis", 0) != 0:
+        raise ValueError(
+            f"The parts of {source} are not modalities of the same cells. Save them as h5ad files."
+        )
+    modalities = root["mod"]
+    order = [name for name in modalities.attrs.get("mod-order", ()) if name in modalities]
+    parts = {
+        name: _read_anndata(modalities[name], source, backed=backed, by_symbol=by_symbol)
+        for name in dict.fromkeys([*order, *modalities])
+    }
+    shared = {}
+    for key in {"obs", "obsm", "uns"}.intersection(root):
+        check_sizes(root[key], key, source)
+        shared[key] = anndata.io.read_elem(root[key])
+    if "obs" in shared:
+        mend(shared["obs"])
+    return Sample(parts, shared)
 
 
-def _check_anndata(root: Any, source: Path, *, backed: bool) -> None:
-    """Refuse what isn't an AnnData, or would put more in memory than the limits allow."""
+def _read_anndata(root: Any, source: Path, *, backed: bool, by_symbol: bool) -> AnnData:
     if "obs" not in root or "var" not in root:
         raise ValueError(
-            f"{source} is neither a loom nor an AnnData: it holds {sorted(root)}. Read it with scanpy "
-            "(read_10x_h5 for Cell Ranger's files) and save it as h5ad."
+            f"{source} is not a loom, an AnnData or a matrix of Cell Ranger's: it holds {sorted(root)}. Save the "
+            "counts as h5ad."
         )
-    limits = {"obs": (MAX_CELLS, "cells"), "var": (MAX_GENES, "genes")}
-    for key in root:
-        if not (backed and key in ("X", "layers", "raw")):
-            for name, array in _arrays(root[key], key):
-                size = math.prod(array.shape or ())
-                check_limit(f"{name} in {source}", size, *limits.get(key, (MAX_VALUES, "values")))
+    check_stored(root, source, backed=backed)
+    if backed:
+        adata = open_backed(root, source)
+    elif isinstance(root, h5py.File):
+        adata = anndata.read_h5ad(root.filename)
+    else:
+        adata = anndata.read_zarr(root) if root.name == "/" else anndata.io.read_elem(root)
+    check_loaded(adata, source)
+    make_writable(adata)
+    if (adata.raw is not None or (backed and _has_raw(root))) and lacks_counts(adata):
+        counts = open_matrix(root["raw"]["X"]) if backed else adata.raw.X
+        if holds_counts(counts):
+            var = mend(pd.DataFrame(anndata.io.read_elem(root["raw"]["var"]))) if backed else adata.raw.var
+            adata = with_raw_counts(adata, counts, var, by_symbol=by_symbol)
+    _require_rows(adata, source)
+    return adata
 
 
-def _open_backed(root: Any, source: Path) -> AnnData:
-    if hasattr(root["obs"], "shape"):
+def _has_raw(root: Any) -> bool:
+    return "raw" in root and not hasattr(root["raw"], "shape") and "X" in root["raw"]
+
+
+def _require_rows(adata: AnnData, source: Path) -> None:
+    """One layer by gene does no harm unless a model asks for it, and the model then says so."""
+    matrices = {"X": adata.X} | {f"layers[{name!r}]": adata.layers[name] for name in layer_names(adata)}
+    names = [name for name, matrix in matrices.items() if matrix is not None]
+    if names and all(isinstance(matrices[name], CSCDataset) for name in names):
         raise ValueError(
-            f"{source} was written by anndata before 0.7, too old for backed=True. {CONVERT_FIRST}"
+            f"{source} is stored by gene (CSC), so its cells cannot be streamed from disk. Read it into memory, "
+            f"or set adata.{names[0]} = adata.{names[0]}.tocsr() and save it again."
         )
-    layers = root.get("layers", {})
-    return AnnData(
-        _open_matrix(root["X"], "X", source) if "X" in root else None,
-        layers={name: _open_matrix(layers[name], f"layers[{name!r}]", source) for name in layers},
-        **{key: anndata.io.read_elem(root[key]) for key in _ANNOTATIONS if key in root},
-    )
-
-
-def _open_matrix(element: Any, name: str, source: Path) -> Any:
-    if element.attrs.get("encoding-type") == "null":
-        return None
-    if hasattr(element, "shape"):
-        return element
-    matrix = anndata.io.sparse_dataset(element)
-    if matrix.format != "csr":
-        raise ValueError(
-            f"{name} in {source} is stored by gene (CSC), so its cells cannot be streamed from disk. Read it "
-            f"without backed=True, or set adata.{name} = adata.{name}.tocsr() and save it again."
-        )
-    return matrix

@@ -132,6 +132,37 @@ def kb_h5ad(root, counts):
     return h5ad(root, counts, names=("mature", "nascent", "ambiguous"))
 
 
+def features_of(counts, antibodies=()):
+    """Cell Ranger's rows of features, and their counts. The antibodies' are the first genes' unspliced ones."""
+    rows = [(id_, symbol, "Gene Expression") for id_, symbol in zip(counts.ids, counts.symbols, strict=True)]
+    rows += [(f"{name}_TotalSeqB", name, "Antibody Capture") for name in antibodies]
+    return rows, np.hstack([counts.spliced, counts.unspliced[:, : len(antibodies)]])
+
+
+def cellranger_mtx(folder, counts, antibodies=(), prefix="", old=False):
+    rows, matrix = features_of(counts, antibodies)
+    write_lines(folder / f"{prefix}barcodes.tsv", counts.barcodes)
+    name, lines = ("genes", [row[:2] for row in rows]) if old else ("features", rows)
+    write_lines(folder / f"{prefix}{name}.tsv", map("\t".join, lines))
+    write_mtx(folder / f"{prefix}matrix.mtx", matrix.T)
+    return folder
+
+
+def cellranger_h5(path, counts, antibodies=(), genome=None):
+    """With a `genome`, it is added to the file as before version 3."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rows, matrix = features_of(counts, antibodies)
+    (ids, symbols, kinds), matrix = np.array(rows, "S").T, sparse.csc_matrix(matrix.T, dtype=np.int32)
+    names = {"features/id": ids, "features/name": symbols, "features/feature_type": kinds}
+    with h5py.File(path, "a") as file:
+        file.create_group(genome or "matrix").update(
+            {name: getattr(matrix, name) for name in ("data", "indices", "indptr", "shape")}
+            | {"barcodes": np.array(counts.barcodes, "S")}
+            | ({"genes": ids, "gene_names": symbols} if genome else names)
+        )
+    return path
+
+
 def gzip_files(root):
     for path in [path for path in root.rglob("*") if path.is_file()]:
         path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))

@@ -109,12 +109,12 @@ def test_layers_join_by_barcode_and_keep_cells_seen_in_one(tmp_path_factory, cel
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 3), st.integers(0, 3)), max_size=9)))
 def test_entries_in_any_order_and_repeated_give_their_sums(chunks):
-    builder, expected = _builder.CountsBuilder((6, 4)), np.zeros((6, 4))
+    builder, expected = _builder.CountsBuilder(), np.zeros((6, 4))
     for chunk in chunks:
         cells, genes, counts = np.array(chunk, dtype=int).reshape(-1, 3).T
         builder.add(cells, genes, counts)
         np.add.at(expected, (cells, genes), counts)
-    matrix = builder.build()
+    matrix = builder.build((6, 4))
     np.testing.assert_array_equal(matrix.toarray(), expected)
     assert matrix.nnz == np.count_nonzero(expected)
 

@@ -24,7 +24,7 @@ RAW = "Solo.out/Velocyto/raw"
         ("spliced.mtx", lambda lines: [], "rows, columns and entries"),
         ("spliced.mtx", lambda lines: [lines[0].replace("general", "symmetric"), *lines[1:]], "'general'"),
         ("barcodes.tsv", lambda lines: ["barcode", *lines], "10 barcodes .*no header line"),
-        ("features.tsv", lambda lines: [line.replace("\t", ",") for line in lines], "tabs"),
+        ("features.tsv", lambda lines: [line.replace("\t", " ") for line in lines], "tabs"),
         ("features.tsv", lambda lines: [f"Gene Expression\t{line}" for line in lines], "unique gene ids"),
         ("features.tsv", lambda lines: [], "features.tsv"),
     ],
@@ -109,16 +109,12 @@ def test_missing_things_are_named(tmp_path):
 
 
 def test_other_formats_get_their_cure(tmp_path):
-    folder = layouts.starsolo(tmp_path / "10x", COUNTS) / RAW
-    (folder / "unspliced.mtx").rename(folder / "matrix.mtx")
-    with pytest.raises(ValueError, match="read_10x_mtx"):
-        read_counts(folder)
-    with h5py.File(tmp_path / "10x.h5", "w") as file:
-        file["matrix/data"] = [1]
-    with pytest.raises(ValueError, match="read_10x_h5"):
-        read_counts(tmp_path / "10x.h5")
+    with h5py.File(tmp_path / "molecule_info.h5", "w") as file:
+        file["barcodes"] = [1]
+    with pytest.raises(ValueError, match=r"holds \['barcodes'\]"):
+        read_counts(tmp_path / "molecule_info.h5")
     with pytest.raises(ValueError, match="USA mode"):
-        read_counts(layouts.alevin_fry(tmp_path / "fry", COUNTS, suffixes="abc"))
+        read_counts(layouts.alevin_fry(tmp_path / "fry", COUNTS, suffixes=("-U", "", "-A")))
 
 
 def test_repeated_barcodes_cannot_be_joined(tmp_path):

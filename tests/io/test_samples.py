@@ -1,9 +1,11 @@
 from dataclasses import replace
+from pathlib import PureWindowsPath
 
 import numpy as np
 import pytest
 
 from deltatopic_scvi.io import read_counts
+from deltatopic_scvi.io._samples import name_samples
 from tests.io import layouts
 from tests.io.layouts import assert_layers, random_counts
 
@@ -77,3 +79,28 @@ def test_samples_that_do_not_belong_together(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             read_counts(paths)
+
+
+def test_samples_on_two_drives():
+    paths = [PureWindowsPath(r"C:\runs\wt.loom"), PureWindowsPath(r"D:\ko.loom")]
+    assert list(name_samples(paths)) == ["C_runs_wt", "D_ko"]
+    assert list(name_samples([PureWindowsPath(f"{drive}:/run/Solo.out") for drive in "CD"])) == ["C", "D"]
+
+
+@pytest.mark.parametrize("layers", [layouts.LAYERS, ("unspliced",)])
+def test_an_empty_sample_is_refused_by_name(tmp_path, layers):
+    blank = replace(SECOND, **dict.fromkeys(layers, 0 * SECOND.spliced))
+    with pytest.raises(ValueError, match=r"Sample 'blank' .*no counts"):
+        read_counts([layouts.starsolo(tmp_path / "good", FIRST), layouts.starsolo(tmp_path / "blank", blank)])
+
+
+def test_a_layer_that_a_sample_lacks_is_never_filled_with_zeros(tmp_path):
+    paths = {
+        "a": layouts.h5ad(tmp_path / "a", FIRST, names=["umis"]),
+        "b": layouts.h5ad(tmp_path, SECOND, names=[]),
+    }
+    with pytest.raises(ValueError, match=r"\['b'\] lack the umis layer"):
+        read_counts(paths)
+    layouts.h5ad(tmp_path / "a", replace(FIRST, spliced=FIRST.spliced / 7), names=["scaled"])
+    with pytest.warns(UserWarning, match=r"\['b'\] lack the layer 'scaled'"):
+        assert_layers(read_counts(paths))
