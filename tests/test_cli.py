@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import deltatopic_scvi as dt
+from deltatopic_scvi import report
 from deltatopic_scvi.cli import main
 from deltatopic_scvi.train import TopicTrainingPlan
 from tests.ecosystem.models import simulated
@@ -101,6 +102,51 @@ def test_attaching_keeps_annotations_and_leaves_out_cells_without_counts(tmp_pat
     np.testing.assert_array_equal(adata.layers["unspliced"].toarray(), counts.unspliced[:0:-1])
 
 
+def test_cell_rangers_hashtags_stay_out_and_samples_get_their_metadata(tmp_path):
+    for seed, name in enumerate(("01", "02")):
+        layouts.cellranger_h5(tmp_path / f"{name}.h5", layouts.random_counts(20, 12, seed), ["Hashtag1"])
+    (tmp_path / "samples.csv").write_text("drug;dose;name\nIFN;2.5;02\nNone;0;01\nIFN;1;03\n")
+    assert fit("01.h5", "02.h5", "--metadata", "samples.csv", "--var-names", "id") == 0
+    adata = anndata.read_h5ad("out/annotated.h5ad")
+    assert (adata.n_vars, adata.obsm["protein"].shape) == (12, (40, 1))
+    assert adata.obs.iloc[[0, -1]][["drug", "dose"]].to_numpy().tolist() == [["None", 0], ["IFN", 2.5]]
+    assert "symbol" in pd.read_csv("out/genes_beta.csv")
+
+
+def test_a_sample_without_counts_within_one_file_is_refused(capsys):
+    good, blank = (layouts.as_anndata(layouts.random_counts(seed=seed)) for seed in (1, 2))
+    del blank.layers["unspliced"]
+    anndata.concat({"good": good, "blank": blank}, join="outer", label="sample").write_h5ad("both.h5ad")
+    assert fit("both.h5ad") == 1
+    assert "'blank'" in capsys.readouterr().err
+
+
+def test_scoring_gives_what_the_model_gives_wherever_the_counts_lie(tmp_path):
+    assert fit("data.h5ad", "--layer", "spliced") == 0
+    new = simulated()[:30]
+    pd.DataFrame(new.layers["spliced"].toarray(), new.obs_names, new.var_names).iloc[:, ::-1].to_csv(
+        "new.csv"
+    )
+    assert main(["score", "out", "new.csv", "--out", "scored"]) == 0
+    expected = dt.BALSAM.load("out/model").get_latent_representation(new.copy())
+    np.testing.assert_allclose(
+        anndata.read_h5ad("scored/annotated.h5ad").obsm["X_topics"], expected, atol=1e-4
+    )
+    assert set(contents(tmp_path / "scored")) == RESULTS | {"genes_beta.csv"}
+    assert main(["score", "out/model", "new.csv", "--out", "out", "--overwrite"]) == 1
+
+
+def test_scoring_a_new_batch_keeps_the_topics():
+    assert fit("data.h5ad", "--batch-key", "batch") == 0
+    new = simulated()
+    del new.obs["batch"]
+    new.write_h5ad("new.h5ad")
+    assert main(["score", "out/model", "new.h5ad", "--out", "scored"]) == 0
+    before, after = (anndata.read_h5ad(f"{name}/annotated.h5ad") for name in ("out", "scored"))
+    pd.testing.assert_frame_equal(after.varm["loadings_rho"], before.varm["loadings_rho"])
+    assert set(after.obs["batch"]) == {"query"}
+
+
 def test_streaming_writes_annotations_alone():
     assert fit("data.h5ad", "--backed") == 0
     adata = anndata.read_h5ad("out/annotated.h5ad")
@@ -125,7 +171,7 @@ def test_earlier_results_go_only_when_asked_and_when_the_new_are_whole(tmp_path,
         raise KeyboardInterrupt
 
     for target, failure, status in (
-        ((anndata.AnnData, "write_h5ad"), full_disk, 1),
+        ((report, "write_csv"), full_disk, 1),
         ((TopicTrainingPlan, "on_train_epoch_end"), ctrl_c, 130),
     ):
         with monkeypatch.context() as patch:
@@ -143,18 +189,18 @@ def test_earlier_results_go_only_when_asked_and_when_the_new_are_whole(tmp_path,
     ("arguments", "message"),
     [
         (["absent.loom"], "absent.loom does not exist"),
-        (["notes.txt"], "not a complete loom or h5ad"),
+        (["notes.txt"], "not a table of counts"),
         (["data.h5ad", "--model", "balsam"], "normalised"),
         (["data.h5ad", "--spliced-layer", "other"], "'other' is missing"),
         (["data.h5ad", "--model", "deltatopic", "--layer", "spliced"], "other models take --layer"),
-        (["data.h5ad", "--n-topics", "300"], "--n-topics is 300"),
+        (["data.h5ad", "--n-topics", "300"], "is 300"),
         (["data.h5ad", "--groupby", "other"], "error: `obs` has no column 'other'"),
         (["data.h5ad", "--batch-key", "other"], "no column 'other'"),
         (["data.h5ad", "--gene-sets", "notes.txt"], "No gene of the sets"),
         (["data.h5ad", "--gene-symbols", "other"], "`var` has no column 'other'"),
-        (["data.h5ad", "--ambiguous", "spliced"], "Use --ambiguous auto"),
+        (["data.h5ad", "--ambiguous", "spliced"], "--ambiguous auto"),
         (["data.h5ad", "--attach-to", "data.h5ad"], "Pass --replace-layers"),
-        (["data.h5ad", "data.h5ad", "--backed"], "--backed reads one"),
+        (["data.h5ad", "data.h5ad", "--backed"], "Only one h5ad"),
         (["a=data.h5ad", "a=data.h5ad"], "its own name"),
         (["data.h5ad", "--out", "notes.txt"], "must be a folder"),
         (["data.h5ad", "--out", "notes.txt/below"], "notes.txt"),

@@ -12,8 +12,8 @@ from .. import _keys
 from ..datasets import simulate
 from ..model import DeltaTopic
 from ..tl import match_topics
+from . import _results
 from ._folder import check_folder
-from ._results import train_and_write
 
 _N_CELLS, _N_GENES, _N_TOPICS = 2000, 1000, 8
 _FDR = 0.05
@@ -22,14 +22,20 @@ _FDR = 0.05
 def run(options: Namespace) -> None:
     """Simulate, train, write and score."""
     names = chain(["deltatopic-demo"], (f"deltatopic-demo-{number}" for number in count(2)))
-    out = options.out or next(path for path in map(Path, names) if options.overwrite or not path.exists())
-    check_folder(out, overwrite=options.overwrite)
+    options.out = options.out or next(
+        path for path in map(Path, names) if options.overwrite or not path.exists()
+    )
+    check_folder(options.out, overwrite=options.overwrite)
     print(f"Simulated {_N_CELLS:,} cells x {_N_GENES:,} genes with {_N_TOPICS} topics.")
     print("The first run on a machine also compiles the kernels, which takes a few seconds.", flush=True)
     adata = simulate(_N_CELLS, _N_GENES, _N_TOPICS, seed=options.seed)
     DeltaTopic.setup_anndata(adata)
     model = DeltaTopic(adata, n_topics=_N_TOPICS)
-    train_and_write(model, out, overwrite=options.overwrite, groupby="label", fdr=_FDR, seed=options.seed)
+    with _results.folder(adata, options) as stage:
+        _results.train(model, stage, seed=options.seed)
+        model.annotate()
+        _results.write_data(adata, stage)
+        _results.write_report(model, adata, stage, groupby="label", fdr=_FDR)
     print("\nRecovery of the truth (1 is perfect):")
     for name, score in _recovery(model).items():
         print(f"  {score:.3f}  {name}")

@@ -10,7 +10,8 @@ from tempfile import mkdtemp
 MODEL, ANNOTATED, WORKBOOK = "model", "annotated.h5ad", "genes.xlsx"
 STRUCTURE, REPORT, ENRICHMENT = "structure.png", "report.html", "enrichment.csv"
 
-_MODEL_FILE = f"{MODEL}/model.pt"
+MODEL_NAME = "model.pt"
+_MODEL_FILE = f"{MODEL}/{MODEL_NAME}"
 
 
 def gene_table_name(component: str) -> str:

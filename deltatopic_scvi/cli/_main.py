@@ -1,7 +1,6 @@
 """The command's options and messages."""
 
 import argparse
-import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,17 +11,6 @@ from pathlib import Path
 from .. import __version__
 
 _USER_ERRORS = (ValueError, KeyError, OSError, MemoryError, FloatingPointError)
-
-# The library's messages name Python arguments, and a user of the command needs its options.
-_AS_OPTIONS = {
-    r"\b(ambiguous|join|var_names)='(\w+)'": lambda match: f"--{match[1].replace('_', '-')} {match[2]}",
-    r"`(n_topics|batch_size|checkpoint_dir)`|\b(sample_key|spliced_layer|unspliced_layer)\b": (
-        lambda match: f"--{(match[1] or match[2]).replace('_', '-')}"
-    ),
-    r"\bbacked=True": lambda _: "--backed",
-    r"\boverwrite=True": lambda _: "--replace-layers",
-    r"\{'name': path, \.\.\.\}": lambda _: "NAME=PATH",
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,10 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _complain(kind: str, message: object) -> None:
-    text = str(message)
-    for pattern, option in _AS_OPTIONS.items():
-        text = re.sub(pattern, option, text)
-    print(f"{kind}: {text}", file=sys.stderr)
+    print(f"{kind}: {message}", file=sys.stderr)
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -78,32 +63,36 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    fit, demo = (
+    fit, score, demo = (
         commands.add_parser(name, help=summary, description=summary)
         for name, summary in (
             ("fit", "Train a model; write it with an annotated h5ad, gene tables, a plot and a report."),
-            ("demo", "Do the same on simulated counts, and show how well their truth is recovered."),
+            ("score", "Find a saved model's topics in new cells, and write the same results."),
+            ("demo", "Fit simulated counts, and show how well their truth is recovered."),
         )
     )
-    fit.add_argument(
-        "inputs",
-        nargs="+",
-        metavar="INPUT",
-        help="a loom, h5ad or zarr, or a kb, STARsolo or alevin-fry folder; NAME=PATH names a sample",
-    )
-    fit.add_argument("--out", type=_path, required=True, metavar="DIR", help="the folder for the results")
+    score.add_argument("saved_model", type=_path, metavar="MODEL", help="the folder of fit or of model.save")
     demo.add_argument("--out", type=_path, metavar="DIR", help="default: a new folder, deltatopic-demo")
-    for command in (fit, demo):
+    for command in (fit, score):
+        command.add_argument(
+            "inputs",
+            nargs="+",
+            metavar="INPUT",
+            help="an h5ad, h5mu, zarr, loom, h5, mtx or table of counts, or a folder from Cell Ranger, STARsolo, "
+            "kb or alevin-fry; NAME=PATH names a sample",
+        )
+        command.add_argument(
+            "--out", type=_path, required=True, metavar="DIR", help="the folder for the results"
+        )
+        _add_reading_options(command.add_argument_group("reading").add_argument)
+        add = command.add_argument_group("model").add_argument
+        if command is fit:
+            _add_training_options(add)
+        _add_model_options(add)
+        _add_result_options(command.add_argument_group("results").add_argument)
+    for command in (fit, score, demo):
         command.add_argument("--overwrite", action="store_true", help="replace earlier results in DIR")
         command.add_argument("--seed", type=_at_least(0), default=0, metavar="N", help="default: 0")
-    _add_reading_options(fit.add_argument_group("reading").add_argument)
-    _add_model_options(fit.add_argument_group("model").add_argument)
-
-    add = fit.add_argument_group("results").add_argument
-    add("--groupby", metavar="COLUMN", help="cell types for the plot and report (default: the samples)")
-    add("--gene-sets", type=_path, metavar="GMT", help="test these gene sets in every topic")
-    add("--gene-symbols", metavar="COLUMN", help="the var column of symbols, if genes are named by id")
-    add("--fdr", type=_rate, default=0.05, help="false discovery rate of the tables (default: 0.05)")
     return parser
 
 
@@ -117,26 +106,39 @@ def _add_reading_options(add: Callable[..., object]) -> None:
     add("--var-names", choices=("symbol", "id"), help="how to name genes (default: symbol)")
     add("--sample-key", metavar="COLUMN", help="the obs column of sample names (default: sample)")
     add("--join", choices=("exact", "inner", "outer"), help="if samples differ in genes (default: exact)")
+    add("--genes-in", choices=("rows", "columns"), help="for a text table (default: told from its names)")
+    add("--modalities", nargs="+", metavar="NAME", help="such as rna protein, or all (default: the genes)")
+    add("--metadata", type=_path, metavar="CSV", help="more columns, with one row per sample or per cell")
     add("--backed", action="store_true", help="stream one h5ad or zarr from disk")
     add("--attach-to", type=_path, metavar="H5AD", help="fit this file's cells, with INPUT's layers added")
     add("--replace-layers", action="store_true", help="with --attach-to: even if it has such layers")
 
 
-def _add_model_options(add: Callable[..., object]) -> None:
+def _add_training_options(add: Callable[..., object]) -> None:
     add(
         "--model",
         type=str.lower,
         choices=("deltatopic", "balsam", "noisytopic"),
         help="default: deltatopic if there are spliced and unspliced layers, else balsam",
     )
-    add("--n-topics", type=_at_least(1), metavar="N", help="default: the model's own")
+    add("--n-topics", type=_at_least(1), metavar="N", help="default: from the data")
+    add("--max-epochs", type=_at_least(1), metavar="N", help="default: until convergence")
+    add("--batch-size", type=_at_least(1), metavar="N", help="cells per step (default: from the data)")
+    add("--checkpoint-dir", type=_path, metavar="DIR", help="resume from here if the same command was killed")
+
+
+def _add_model_options(add: Callable[..., object]) -> None:
     add("--layer", metavar="NAME", help="raw counts for balsam or noisytopic (default: counts, else X)")
     add("--spliced-layer", metavar="NAME", help="for deltatopic (default: spliced)")
     add("--unspliced-layer", metavar="NAME", help="for deltatopic (default: unspliced)")
-    add("--batch-key", metavar="COLUMN", help="give each batch its own gene offsets (default: none)")
-    add("--max-epochs", type=_at_least(1), metavar="N", help="default: until convergence")
-    add("--batch-size", type=_at_least(1), metavar="N", help="cells a step (default: from the data)")
+    add("--batch-key", metavar="COLUMN", help="give each batch its own gene offsets")
     add(
         "--accelerator", choices=("auto", "cpu", "gpu"), default="auto", help="default: a GPU if there is one"
     )
-    add("--checkpoint-dir", type=_path, metavar="DIR", help="resume from here if the same command was killed")
+
+
+def _add_result_options(add: Callable[..., object]) -> None:
+    add("--groupby", metavar="COLUMN", help="cell types for the plot and report (default: the samples)")
+    add("--gene-sets", type=_path, metavar="FILE", help="a GMT or JSON file of sets to test in every topic")
+    add("--gene-symbols", metavar="COLUMN", help="the var column of symbols (default: one with a usual name)")
+    add("--fdr", type=_rate, default=0.05, help="false discovery rate of the tables (default: 0.05)")

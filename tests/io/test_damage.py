@@ -45,7 +45,7 @@ def store(request, tmp_path_factory):
     adata.write_zarr(path)
     root = zarr.open_group(path, use_consolidated=False)
     chunks = (32, 48) if request.param is np.asarray else (1000,)
-    anndata.io.write_elem(root, "X", adata.X, dataset_kwargs={"chunks": chunks})
+    anndata.io.write_elem(root, "X", adata.X, dataset_kwargs={"chunks": chunks, "shards": None})
     zarr.consolidate_metadata(path)
     assert read_counts(path).X.sum() == adata.X.sum()
     return path
