@@ -12,9 +12,8 @@ from scipy import sparse
 
 from .._checks import some
 from .._keys import AMBIGUOUS, ATTACHED, SAMPLE, SPLICED, UNSPLICED, layer_names
-from ..io import attach_layers, read_counts
+from ..io import attach_layers, attach_metadata, read_counts
 from ._folder import check_folder
-from ._metadata import add_metadata
 
 
 def given(options: Namespace, *names: str) -> dict[str, Any]:
@@ -35,7 +34,7 @@ def read(options: Namespace, *other_inputs: Path) -> Any:
         print(f"Using the modality {name!r} of {list(data.mod)}.")
         data = data[name]
     if options.metadata is not None:
-        add_metadata(data.obs, options.metadata, options.sample_key or SAMPLE)
+        attach_metadata(data, options.metadata, sample_key=options.sample_key or SAMPLE)
     return data
 
 

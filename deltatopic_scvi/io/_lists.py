@@ -1,4 +1,4 @@
-"""The lists of barcodes and genes that lie beside a matrix."""
+"""Small tables of text, such as the lists of barcodes and genes beside a matrix."""
 
 from itertools import islice
 from pathlib import Path
@@ -14,11 +14,11 @@ _HEAD_LINES = 100
 def read_table(path: Path) -> pd.DataFrame:
     """A list of names, as text in numbered columns."""
     with open_text(path) as text:
-        head = [line.strip() for line in islice(text, _HEAD_LINES) if line.strip()]
+        head = [line for line in islice(text, _HEAD_LINES) if line.strip()]
         if not head:
-            raise ValueError(f"{path} is empty, so the sample has no cells or no genes.")
-        # R's header is one field short. A symbol may hold a comma, but then not every line does.
-        rows = head[1:] or head
+            raise ValueError(f"{path} is empty.")
+        # Titles and R's header may lack the separator. A symbol may hold a comma, but not every line does.
+        rows = head[len(head) // 2 :]
         signs = {"\t": "\t", ",": ",", ";": ";", '" "': " "}
         separator = next((signs[sign] for sign in signs if all(sign in row for row in rows)), "\t")
         text.seek(0)
@@ -32,11 +32,8 @@ def read_table(path: Path) -> pd.DataFrame:
         )
     table = table.apply(lambda column: column.str.strip())
     filled = table != ""
-    return table.loc[filled.any(axis=1), filled.any()].rename(columns=_renumbering(filled.any()))
-
-
-def _renumbering(kept: pd.Series) -> dict[int, int]:
-    return {old: new for new, old in enumerate(kept.index[kept])}
+    table = table.loc[filled.any(axis=1), filled.any()]
+    return table.set_axis(range(table.shape[1]), axis=1)
 
 
 def read_names(path: Path) -> pd.Index:

@@ -61,6 +61,7 @@ def read_table_of_counts(path: Path, *, genes_in: GenesIn, by_symbol: bool) -> M
         head = list(islice(lines, _HEAD_LINES))
         layout, n_above = _find_layout(head, path)
         counts, rows = _read_body(chain(head[n_above:], lines), layout, path)
+    _refuse_points_between_thousands(counts.data, path)
     places = layout.count_columns
     notes = {note[0] or "note": np.array(note)[places] for note in layout.notes}
     columns = pd.DataFrame({"name": np.array(layout.header)[places], **notes})
@@ -103,6 +104,11 @@ def _is_text(text: str) -> bool:
     return not (_is_number(re.sub(r"[,\s']", "", text)) or text.lower() in _MISSING)
 
 
+def _are_names(label: str, values: tuple[str, ...]) -> bool:
+    """Whether a first column names the rows. Numbers do, such as Entrez ids, unless they repeat as counts do."""
+    return not label or not all(map(_is_number, values)) or len(set(values)) == len(values)
+
+
 def _find_separator(head: list[str], path: Path) -> str:
     last = [re.sub(r'"[^"]*"', "x", line).strip("\n ") for line in head[len(head) // 2 :]]
     for separator in _SEPARATORS:
@@ -132,7 +138,7 @@ def _find_layout(head: list[str], path: Path) -> tuple[_Layout, int]:
     text_columns = [
         place
         for place, values in enumerate(zip(*body, strict=True))
-        if place == filled[0]
+        if (place == filled[0] and _are_names(header[place], values))
         or plain(header[place]) in _ANNOTATIONS
         or not (header[place] or any(values))
         or (not _is_number(values[-1]) and 2 * sum(map(_is_text, values)) > len(values))
@@ -141,6 +147,8 @@ def _find_layout(head: list[str], path: Path) -> tuple[_Layout, int]:
     places = layout.count_columns
     if not len(places):
         raise ValueError(f"{path} is not a table of counts: none of its columns holds numbers.")
+    if not set(text_columns) & set(filled):
+        raise ValueError(f"{path} is not a table of counts: none of its columns names the rows.")
 
     labels, corner = [header[place] for place in places], plain(header[filled[0]])
     has_label = corner in ("", "id", "name", *ID_LABELS, *SYMBOL_LABELS, *CELL_LABELS)
@@ -219,6 +227,19 @@ def _fault_in(block: list[str], layout: _Layout, path: Path) -> ValueError:
                     "count should be. Write plain numbers, with 0 where nothing was counted."
                 )
     return ValueError(f"{path} has a stray quote or sign in the rows from {block[0][:40]!r}. Remove it.")
+
+
+def _refuse_points_between_thousands(values: np.ndarray, path: Path) -> None:
+    """Whole counts up to 999, and a few above 1 with three decimals, are how some spreadsheets write 1234."""
+    fractions = values[values % 1 != 0].astype(float)
+    if not 0 < len(fractions) < len(values) / 2 or fractions.min() < 1 or values.max() >= 1000:
+        return
+    thousandths = np.round(fractions * 1000)
+    if np.allclose(fractions * 1000, thousandths, rtol=1e-7, atol=0) and (thousandths % 10).any():
+        raise ValueError(
+            f"{path} has {fractions[0]:.3f} among whole counts, which may mean {thousandths[0]:.0f}. Save it without "
+            "points between the thousands, or round it."
+        )
 
 
 def _find_genes(rows: pd.DataFrame, columns: pd.DataFrame, path: Path) -> GenesIn:

@@ -92,6 +92,7 @@ def test_names_that_could_be_either_need_the_option(read):
         ("CD4,1,,3,4", "'' in row 'CD4'"),
         ("CD4,1,nan,3,4", "'nan' in row 'CD4'"),
         ('CD4,"1,000",2,3,4', "'1,000' in row 'CD4'"),
+        ("CD4,1.234,2,3,4", "may mean 1234"),
         ("CD4,1,2", "Row 'CD4' .* 3 fields"),
         ("CD4,1,2,3,4,5", "Row 'CD4' .* 6 fields"),
     ],
