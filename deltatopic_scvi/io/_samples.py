@@ -59,7 +59,8 @@ def require_counts(samples: Mapping[str, AnnData]) -> None:
         for name, sample in samples.items()
     }
     for name, own in empty.items():
-        if all(own.values()):
+        # One file may hold annotations alone.
+        if all(own.values()) and (own or len(samples) > 1):
             raise ValueError(
                 f"Sample {name!r} is empty: it has no counts. Leave it out, or quantify it again."
             )

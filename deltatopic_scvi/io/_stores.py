@@ -66,7 +66,8 @@ def _read_hdf5(path: Path, source: Path, *, backed: bool, by_symbol: bool) -> Sa
             raise
         raise ValueError(
             f"{source} is not a complete loom, h5ad, h5mu or Cell Ranger file ({error}). Copy it again. A table "
-            "of counts must end in .csv, .tsv or .txt, and R's objects must be saved as h5ad or mtx first."
+            "of counts must end in .csv, .tsv or .txt, "
+            "an archive must be unpacked, and R's objects must be saved as h5ad or mtx."
         ) from error
     try:
         is_loom = all(name in file for name in ("matrix", "row_attrs", "col_attrs"))
@@ -121,6 +122,9 @@ def _read_anndata(root: Any, source: Path, *, backed: bool, by_symbol: bool) -> 
         adata = anndata.read_h5ad(root.filename)
     else:
         adata = anndata.read_zarr(root) if root.name == "/" else anndata.io.read_elem(root)
+        adata = (
+            AnnData(**adata) if isinstance(adata, dict) else adata
+        )  # the first h5mu files don't say what it is
     check_loaded(adata, source)
     make_writable(adata)
     if (adata.raw is not None or (backed and _has_raw(root))) and lacks_counts(adata):

@@ -14,8 +14,8 @@ from ._mtx import MatrixFile, read_shape
 from ._naming import CELL_LABELS, ID_LABELS, SYMBOL_LABELS, are_row_numbers, find_column, plain
 
 # What a list's file name calls it, best first.
-_CELL_WORDS = ("barcodes", "barcode", "cells", "cellnames", "colnames", "cell")
-_GENE_WORDS = ("features", "genes", "feature", "genenames", "rownames", "gene", "peaks")
+_CELL_WORDS = ("barcodes", "barcode", "cells", "cellnames", "colnames", "cols", "cell")
+_GENE_WORDS = ("features", "genes", "feature", "genenames", "rownames", "rows", "gene", "peaks")
 _OTHER_WORDS = (
     "matrix",
     "mtx",
@@ -30,12 +30,13 @@ _OTHER_WORDS = (
     "bed",
     "gz",
 )
-_LIST_EXTENSIONS = (".tsv", ".csv", ".txt", ".bed")
+_LIST_EXTENSIONS = (".tsv", ".csv", ".txt", ".bed", ".mtx_rows", ".mtx_cols")
 _HEADER_LABELS = {*CELL_LABELS, *ID_LABELS, *SYMBOL_LABELS, "", "x", "v1", "0", "id", "name", "index"}
 
 
 def _words(path: Path) -> list[str]:
-    return re.findall(r"[^\W_]+", path.name.lower())
+    name = re.sub(r"(barcodes|features|genes|matrix)\.", r" \1.", path.name.lower())  # as in `day1genes.tsv`
+    return re.findall(r"[^\W_]+", name)
 
 
 def sample_words(path: Path) -> set[str]:

@@ -120,6 +120,12 @@ def test_geos_files_in_one_folder(tmp_path):
         read_counts(tmp_path / "GSM2_ko_matrix.mtx.gz")
 
 
+def test_prefixes_without_a_separator(tmp_path):
+    cellranger_mtx(tmp_path, COUNTS, prefix="day1")
+    cellranger_mtx(tmp_path, OTHER, prefix="day11")
+    assert_genes(read_counts(tmp_path / "day1matrix.mtx"))
+
+
 def test_lists_from_r_and_pandas_beside_a_matrix_of_cells_by_genes(tmp_path):
     layouts.write_mtx(tmp_path / "GSE1_counts_day3.mtx", COUNTS.spliced)
     cells = ['"x"', *(f'"{number}" "{name}"' for number, name in enumerate(COUNTS.barcodes, 1))]
