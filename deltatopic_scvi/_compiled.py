@@ -21,7 +21,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 def compiled(function: Callable[..., Any], *, defined_by: Callable[..., Any] | None = None) -> Any:
     """Compile on first use, to run without the GIL. A wrapper is cached as the function `defined_by`."""
-    dispatcher = numba.njit(function, nogil=True, **OPTIONS)
+    dispatcher: Any = numba.njit(function, nogil=True, **OPTIONS)
     # Without a writable folder, or without source files, every run compiles.
     with suppress(RuntimeError, OSError):
         dispatcher._cache = _Cache(defined_by or function)

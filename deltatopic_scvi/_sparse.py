@@ -113,7 +113,7 @@ def _check_indices(indices: NDArray, n_values: int, size: int, source: str) -> N
 def _repeats(indptr: NDArray, indices: NDArray, line: int) -> bool:
     """Whether a row names a column other than the first twice."""
     named = indices[indptr[line] : indptr[line + 1]]
-    return len(np.unique(named[named > 0])) < np.count_nonzero(named)
+    return len(np.unique(named[named > 0])) < int(np.count_nonzero(named))
 
 
 def _lost_offsets(indptr: NDArray, indices: NDArray) -> bool:

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+import h5py
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -106,6 +107,8 @@ def test_atlas(monkeypatch):
 
     assert dt.tl.match_topics(result["model"].get_loadings("rho"), result["truth"])["correlation"].min() > 0.5
     assert dt.DeltaTopic.load("atlas_model").n_topics == 8
+    folder = bytes(result["folder"])  # deleted by now, which Windows allows only once its files are closed
+    assert not [file for file in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE) if folder in file.name]
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in TUTORIALS.glob("*.ipynb")))

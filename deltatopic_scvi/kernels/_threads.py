@@ -75,7 +75,8 @@ def on_openmp_team(function: Any) -> Any:
 
     @intrinsic
     def run(typing: Any, _openmp: Any, _n_threads: Any, arguments: Any) -> Any:
-        called = types.Dispatcher(function).get_call_type(typing, (types.int64, types.int64, *arguments), {})
+        kinds = (types.int64, types.int64, *arguments)
+        called: Any = types.Dispatcher(function).get_call_type(typing, kinds, {})
 
         def lower(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
             openmp, n_threads, packed = values
