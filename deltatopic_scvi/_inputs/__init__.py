@@ -8,6 +8,7 @@ from ._cells import (
     as_groups,
     as_proportions,
     counted_groups,
+    embedding_key,
     has_counts,
     holds_topic,
     used_topics,
@@ -25,19 +26,24 @@ from ._loadings import (
     stored_table,
     topics_with_genes,
 )
+from ._study import Design, DesignError, Study, within_blocks
 from ._tables import numeric_table, pick_topics
 
 __all__ = [
     "EXPRESSION",
     "MAX_GROUPS",
     "Components",
+    "Design",
+    "DesignError",
     "Labels",
     "Loadings",
     "Proportions",
+    "Study",
     "as_groups",
     "as_loadings",
     "as_proportions",
     "counted_groups",
+    "embedding_key",
     "gene_expression",
     "gene_symbols_of",
     "has_counts",
@@ -53,5 +59,6 @@ __all__ = [
     "topics_with_genes",
     "used_topics",
     "with_expression",
+    "within_blocks",
     "without_ensembl_version",
 ]

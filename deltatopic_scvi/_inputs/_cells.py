@@ -8,7 +8,7 @@ import pandas as pd
 from anndata import AnnData
 
 from .. import _keys
-from .._checks import require_column
+from .._checks import require_column, some
 from ._tables import numeric_table
 
 Proportions: TypeAlias = AnnData | pd.DataFrame | np.ndarray
@@ -17,6 +17,7 @@ Labels: TypeAlias = str | Sequence[Any] | np.ndarray | pd.Series
 MAX_GROUPS = 200
 """More groups of cells than this can't be labelled in a plot."""
 
+_EMBEDDINGS = ("spatial", "umap", "tsne", "mde", "draw_graph", "phate")
 _MIN_CELLS = 5  # fewer may be doublets or noise
 _LEAST_SHARE, _LARGE_SHARE = 0.05, 0.25
 _FLOORS = 12  # where a prior leaves every topic a floor, idle topics reach about this many times it
@@ -97,6 +98,23 @@ def used_topics(proportions: pd.DataFrame) -> pd.Index:
     """All topics but those with practically no share of any cell."""
     enough = min(_MIN_CELLS, len(proportions) / proportions.shape[1])
     return proportions.columns[holds_topic(proportions).sum(axis=0) >= enough]
+
+
+def embedding_key(adata: AnnData, basis: str | None) -> str | None:
+    """The key in `obsm` of the coordinates named, or of the first usual ones; None if there are none."""
+    usable = [
+        key
+        for key, value in adata.obsm.items()
+        if value.ndim == 2 and value.shape[1] >= 2 and key != _keys.PROPORTIONS
+    ]
+    if basis is None:
+        return next(
+            (key for word in _EMBEDDINGS for key in sorted(usable, key=len) if word in key.lower()), None
+        )
+    for key in (basis, f"X_{basis}"):
+        if key in usable:
+            return key
+    raise KeyError(f"`obsm` has no coordinates named {basis!r}. It has {some(usable, 10) or 'none'}.")
 
 
 def as_groups(groupby: Labels, data: Proportions, cells: pd.Index) -> pd.Categorical:

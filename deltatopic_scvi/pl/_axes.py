@@ -1,15 +1,21 @@
 """What the plots share: axes, plain text and legends."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import matplotlib.pyplot as plt
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.transforms import Bbox
 
+from .._checks import require_count
+
+Panels: TypeAlias = Axes | Sequence[Axes] | np.ndarray | None
+
 OTHER_COLOR = "#d0d0d0"
 _LINE_POINTS = 10
+MAX_PANELS = 64
 
 
 def new_axes(ax: Axes | None, width: float, height: float) -> Axes:
@@ -18,6 +24,27 @@ def new_axes(ax: Axes | None, width: float, height: float) -> Axes:
         ax = plt.subplots(figsize=(width, height), layout="constrained")[1]
     ax.grid(visible=False)
     return ax
+
+
+def panels(ax: Panels, n_panels: int, n_columns: int, width: float, height: float) -> np.ndarray:
+    """The user's axes, or a new figure of panels of this size in inches."""
+    require_count("n_columns", n_columns)
+    if ax is not None:
+        axes = np.array(ax, dtype=object).ravel()
+        if len(axes) != n_panels:
+            raise ValueError(f"`ax` must hold one axes per panel, which is {n_panels}, not {len(axes)}.")
+    elif n_panels > MAX_PANELS:
+        raise ValueError(
+            f"{n_panels} panels can't be read in one figure. Pick at most {MAX_PANELS} with `topics`."
+        )
+    else:
+        columns = min(n_panels, n_columns)
+        rows = -(-n_panels // columns)
+        figure = plt.figure(figsize=(width * columns, height * rows), layout="constrained")
+        axes = np.array([figure.add_subplot(rows, columns, panel + 1) for panel in range(n_panels)])
+    for panel in axes:
+        panel.grid(visible=False)
+    return axes
 
 
 def plain(text: Any, limit: int = 50) -> str:
@@ -56,6 +83,8 @@ def side_legend(ax: Axes, colors: Mapping[str, str], rows: int = 16) -> None:
 def name_points(ax: Axes, points: Iterable[tuple[str, float, float]], **style: Any) -> None:
     """Write each name beside its point, or lower down with a line to it where another is in the way."""
     ax.autoscale_view()
+    if (engine := ax.figure.get_layout_engine()) is not None:  # type: ignore[union-attr]
+        engine.execute(ax.figure)  # type: ignore[arg-type]
     taken: list[Bbox] = []
     for name, *point in sorted(points, key=lambda named: -named[2]):
         x, y = ax.transData.transform(point) * 72 / ax.figure.dpi

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from anndata import AnnData
@@ -21,7 +20,7 @@ from .._inputs import (
     require_delta,
 )
 from .._keys import FIELD_ARROWS, FIELD_POSITIONS, SPLICED, UNSPLICED, loadings_key
-from ._axes import OTHER_COLOR, longest_inches, new_axes, plain, side_legend
+from ._axes import OTHER_COLOR, Panels, longest_inches, new_axes, panels, plain, side_legend
 from ._palette import Palette, colors_for
 
 _MAX_POINTS = 20_000
@@ -123,7 +122,7 @@ def spliced_unspliced(
     spliced_layer: str | None = SPLICED,
     unspliced_layer: str = UNSPLICED,
     palette: Palette = None,
-    ax: Axes | Sequence[Axes] | np.ndarray | None = None,
+    ax: Panels = None,
 ) -> np.ndarray:
     """Draw unspliced against spliced RNA for a topic's top δ genes, one panel a gene.
 
@@ -162,11 +161,9 @@ def spliced_unspliced(
     pooled = [pooled_counts(adata, layer, members) for layer in (spliced_layer, unspliced_layer)]
     seen = np.minimum(*(counts[:, leading].sum(1) for counts in pooled)) >= _MIN_COUNTS
     places = _gene_places(delta, seen, genes, 1 if isinstance(ax, Axes) else n_genes)
-    if ax is not None and np.size(ax) != len(places):  # type: ignore[arg-type]
-        raise ValueError(f"`ax` must hold one axes a gene, which is {len(places)}.")
     spliced, unspliced = (1e4 * counts[places] / counts.sum(0).clip(1e-12) for counts in pooled)
     (color,) = colors_for([topic], theta.columns, palette, adata)
-    axes = _panels(len(places)) if ax is None else np.array(ax, dtype=object).ravel()
+    axes = panels(ax, len(places), 4, 2.8, 2.8)
     for panel, place, x, y in zip(axes, places, spliced, unspliced, strict=True):
         panel.scatter(x[~leading], y[~leading], s=12, color=OTHER_COLOR, lw=0, label="other topics")
         panel.scatter(x[leading], y[leading], s=18, color=color, lw=0, label=plain(topic))
@@ -174,7 +171,6 @@ def spliced_unspliced(
         panel.set(xlabel="Spliced per 10,000", ylabel="Unspliced per 10,000")
         panel.set_title(f"{plain(delta.index[place], 24)} (δ = {delta.iloc[place]:+.2f})", fontsize=10)
         panel.locator_params(nbins=4)
-        panel.grid(visible=False)
         panel.spines[["top", "right"]].set_visible(False)
     axes[0].legend(fontsize=8, handletextpad=0, borderpad=0.3)
     return axes
@@ -207,10 +203,3 @@ def _pools(theta: np.ndarray, topic: int) -> tuple[sparse.csr_matrix, np.ndarray
     pool = (np.cumsum(n_pools) - n_pools)[largest] + ranks * n_pools[largest] // sizes[largest]
     members = sparse.csr_matrix((np.ones(len(pool)), (counted, pool)), (n_cells, n_pools.sum()))
     return members, np.repeat(np.arange(len(sizes)), n_pools) == topic
-
-
-def _panels(n_panels: int) -> np.ndarray:
-    columns = min(n_panels, 4)
-    rows = -(-n_panels // columns)
-    figure = plt.figure(figsize=(2.8 * columns, 2.8 * rows), layout="constrained")
-    return np.array([figure.add_subplot(rows, columns, panel + 1) for panel in range(n_panels)])

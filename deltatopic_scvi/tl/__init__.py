@@ -5,10 +5,12 @@ from ._direction import DirectionResult, direction_test
 from ._gene_sets import GeneSets
 from ._gsea import gsea
 from ._match import match_topics, topic_correlations
+from ._names import suggest_names
 from ._select import TopicSelection, select_n_topics
 from ._summaries import marker_scores, topics_by_group
 from ._survival import SurvivalResult, survival
 from ._topic_summary import topic_summary
+from ._usage import differential_usage
 from ._vector_field import vector_field
 
 __all__ = [
@@ -17,11 +19,13 @@ __all__ = [
     "SurvivalResult",
     "TopicSelection",
     "consensus",
+    "differential_usage",
     "direction_test",
     "gsea",
     "marker_scores",
     "match_topics",
     "select_n_topics",
+    "suggest_names",
     "survival",
     "topic_correlations",
     "topic_summary",

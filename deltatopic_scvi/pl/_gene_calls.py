@@ -1,0 +1,109 @@
+"""A topic's genes: effect against evidence."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.patheffects import withStroke
+
+from .._checks import require_count, require_positive
+from .._inputs import pick_topics
+from ._axes import OTHER_COLOR, name_points, new_axes, plain, plain_all
+
+_RAISED, _LOWERED = "#c0392b", "#2166ac"
+_TICKS = np.array([0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000])
+
+
+def gene_calls(
+    genes: Any,
+    topic: str,
+    *,
+    component: str | None = None,
+    fdr: float = 0.05,
+    n_labels: int = 12,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw each gene's effect in a topic against the evidence for it, with the calls in colour.
+
+    The evidence is the effect in standard deviations, since the q-values of strong genes are all zero.
+
+    Parameters
+    ----------
+    genes
+        A trained BALSAM or DeltaTopic, or the table of `get_gene_table(fdr=1)`. If the table has a `symbol`
+        column, genes are named by it.
+    topic
+        The topic's name.
+    component
+        Which of a model's loadings to draw, such as `"delta"`.
+    fdr
+        The largest q-value of a call.
+    n_labels
+        How many calls to name: those far out on both axes, two raised for each lowered.
+    ax
+        The axes to draw on.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> dt.pl.gene_calls(model, "topic_3")
+    """
+    require_positive("fdr", fdr, at_most=1)
+    require_count("n_labels", n_labels, at_least=0)
+    table = genes.get_gene_table(component, fdr=1) if hasattr(genes, "get_gene_table") else genes
+    if not {"topic", "gene", "effect", "sd", "qvalue"} <= set(getattr(table, "columns", ())):
+        raise TypeError(
+            "`genes` must be a BALSAM or DeltaTopic, or the table of its `get_gene_table(fdr=1)`."
+        )
+    known = pd.Index(getattr(genes, "topics", None) or list(table["topic"].unique()))
+    table = table[table["topic"] == pick_topics(known, [topic])[0]]
+    effect, called = table["effect"].to_numpy(float), table["qvalue"].to_numpy() <= fdr
+    sd = table["sd"].to_numpy(float)
+    # On a root scale, so that a few abundant genes don't flatten the rest.
+    height = np.sqrt(np.abs(effect) / np.where(sd > 0, sd, np.inf))
+
+    ax = new_axes(ax, 5.6, 4.4)
+    raised, lowered = called & (effect > 0), called & (effect < 0)
+    for rows, color, name in (
+        (~called, OTHER_COLOR, "not called"),
+        (lowered, _LOWERED, "lowered"),
+        (raised, _RAISED, "raised"),
+    ):
+        ax.scatter(
+            effect[rows],
+            height[rows],
+            9,
+            color,
+            lw=0,
+            alpha=0.8,
+            rasterized=True,
+            label=f"{rows.sum():,} {name}",
+        )
+    top, ends = 1.08 * height.max(initial=2), np.array([effect.min(initial=-1), effect.max(initial=1)])
+    ticks = _TICKS[(np.sqrt(_TICKS) <= top) & ((_TICKS == 0) | (np.sqrt(_TICKS) >= top / 8))]
+    ax.set_yticks(np.sqrt(ticks), map(str, ticks))
+    ax.set(xlim=ends + 0.16 * np.ptp(ends) * np.array([-1, 1]), ylim=(0, top))
+    ax.set(xlabel="Effect (natural-log fold change)", ylabel="Evidence (|effect| / SD)")
+    ax.set_title(f"{plain(topic)}, at FDR {fdr:g}", pad=22)
+    ax.legend(
+        loc="lower center",
+        bbox_to_anchor=(0.5, 0.99),
+        ncols=3,
+        fontsize=8,
+        frameon=False,
+        markerscale=2,
+        handletextpad=0,
+    )
+    ax.spines[["top", "right"]].set_visible(False)
+
+    order = np.argsort(-np.abs(effect) * height)
+    named = list(order[lowered[order]][: n_labels // 3])
+    named += list(order[raised[order]][: n_labels - len(named)])
+    names = plain_all(table.get("symbol", table["gene"]).iloc[named])
+    halo = [withStroke(linewidth=2, foreground="white")]
+    name_points(ax, zip(names, effect[named], height[named], strict=True), path_effects=halo)
+    return ax
