@@ -133,6 +133,15 @@ class Study:
         reference, *levels = self.condition.cat.categories
         return [f"{level} vs {reference}" for level in levels]
 
+    def pair_key(self) -> str | None:
+        """The labels with the most levels, which pair the samples if any do."""
+        factors = self._factors()
+        return max(factors, key=lambda key: factors[key].nunique(), default=None)
+
+    def _factors(self) -> dict[str, pd.Series]:
+        factors = {key: column for key, column in self.covariates.items() if not _is_number(column)}
+        return factors | ({self.sample_key: self.sample} if self.sample.duplicated().any() else {})
+
     def require_answerable(self) -> None:
         """Raise unless every contrast has replicates and can be told from the covariates."""
         if self.condition.nunique() < 2:
@@ -149,11 +158,8 @@ class Study:
 
     def design(self, rows: np.ndarray) -> Design:
         """The model of these replicates, without those that can say nothing. It raises if none is left."""
-        factors = {key: column for key, column in self.covariates.items() if not _is_number(column)}
-        if self.sample.duplicated().any():
-            factors[self.sample_key] = self.sample
         # The factor with most levels is absorbed, so that a hundred donors cost no hundred columns.
-        largest = max(factors, key=lambda key: factors[key].nunique(), default=None)
+        factors, largest = self._factors(), self.pair_key()
         block = np.zeros(len(self.sample), int) if largest is None else pd.factorize(factors[largest])[0]
         rows = self._replicated(rows, block, largest)
         names, codes = np.unique(block[rows], return_inverse=True)

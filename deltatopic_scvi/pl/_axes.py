@@ -80,8 +80,13 @@ def side_legend(ax: Axes, colors: Mapping[str, str], rows: int = 16) -> None:
     )
 
 
-def name_points(ax: Axes, points: Iterable[tuple[str, float, float]], **style: Any) -> None:
-    """Write each name beside its point, or lower down with a line to it where another is in the way."""
+def name_points(
+    ax: Axes, points: Iterable[tuple[str, float, float]], *, outward: bool = False, **style: Any
+) -> None:
+    """Write each name beside its point, or lower down with a line to it where another is in the way.
+
+    With `outward`, names of points left of zero go on the left.
+    """
     ax.autoscale_view()
     if (engine := ax.figure.get_layout_engine()) is not None:  # type: ignore[union-attr]
         engine.execute(ax.figure)  # type: ignore[arg-type]
@@ -90,7 +95,7 @@ def name_points(ax: Axes, points: Iterable[tuple[str, float, float]], **style: A
         x, y = ax.transData.transform(point) * 72 / ax.figure.dpi
         width = 72 * longest_inches([name])
         # Names near the right edge would run into the legend.
-        right = (x + width) * ax.figure.dpi / 72 < ax.bbox.x1
+        right = (x + width) * ax.figure.dpi / 72 < ax.bbox.x1 and not (outward and point[0] < 0)
         box = Bbox.from_bounds(x + 8 if right else x - 8 - width, y, width, _LINE_POINTS)
         while box.count_overlaps(taken):
             box = box.translated(0, -2)

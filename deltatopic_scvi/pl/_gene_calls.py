@@ -86,7 +86,7 @@ def gene_calls(
     top, ends = 1.08 * height.max(initial=2), np.array([effect.min(initial=-1), effect.max(initial=1)])
     ticks = _TICKS[(np.sqrt(_TICKS) <= top) & ((_TICKS == 0) | (np.sqrt(_TICKS) >= top / 8))]
     ax.set_yticks(np.sqrt(ticks), map(str, ticks))
-    ax.set(xlim=ends + 0.16 * np.ptp(ends) * np.array([-1, 1]), ylim=(0, top))
+    ax.set(xlim=ends + 0.2 * np.ptp(ends) * np.array([-1, 1]), ylim=(0, top))
     ax.set(xlabel="Effect (natural-log fold change)", ylabel="Evidence (|effect| / SD)")
     ax.set_title(f"{plain(topic)}, at FDR {fdr:g}", pad=22)
     ax.legend(
@@ -105,5 +105,5 @@ def gene_calls(
     named += list(order[raised[order]][: n_labels - len(named)])
     names = plain_all(table.get("symbol", table["gene"]).iloc[named])
     halo = [withStroke(linewidth=2, foreground="white")]
-    name_points(ax, zip(names, effect[named], height[named], strict=True), path_effects=halo)
+    name_points(ax, zip(names, effect[named], height[named], strict=True), outward=True, path_effects=halo)
     return ax

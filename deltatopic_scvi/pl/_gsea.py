@@ -62,10 +62,17 @@ def gsea(
     ax = grid_axes(ax, sets, shown, colors_for(shown, all_topics, palette), min_inches=2.5)
     ax.grid(color="#eeeeee", lw=0.6, visible=True)
     ax.set_axisbelow(True)
-    scale = signed_scale(hits["nes"])
+    scale = signed_scale(
+        hits["nes"], hits["nes"].abs().quantile(0.9, "higher")
+    )  # one would wash out the rest
     x, y = hits["column"], sets.get_indexer(hits["gene_set"])
     ax.scatter(x, y, s=_area(hits["qvalue"]), c=scale.to_rgba(hits["nes"]), edgecolors="#444444", lw=0.4)
-    add_colorbar(ax, scale, "Normalised enrichment")
+    add_colorbar(
+        ax,
+        scale,
+        "Normalised enrichment",
+        "both" if hits["nes"].abs().max() > scale.get_clim()[1] else "neither",
+    )
     levels = np.array([0.05, 1e-4, 1e-10])
     ax.legend(
         [Line2D([], [], marker="o", ls="", color="grey", mew=0, ms=area**0.5) for area in _area(levels)],

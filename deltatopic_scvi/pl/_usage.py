@@ -21,7 +21,7 @@ _MAX_TIME_POINTS = 12  # more are no schedule but a number such as age, which ge
 def _sample_means(adata: AnnData, keys: Sequence[str]) -> tuple[pd.DataFrame, pd.DataFrame, np.ndarray]:
     """For each combination of the columns' values: those values, the mean proportions, and a point's area."""
     table, counted = as_proportions(adata), has_counts(adata)
-    labels = [require_column(adata.obs, key, "obs")[counted].array for key in keys]
+    labels = [pd.Index(require_column(adata.obs, key, "obs")[counted]).rename(None) for key in keys]
     by_sample = table.groupby(labels, observed=True)
     means, sizes = by_sample.mean(), by_sample.size().to_numpy()
     if means.empty:
@@ -103,8 +103,8 @@ def usage_by_sample(
     for panel, topic, color in _topic_panels(adata, topics, palette, ax, n_columns, size):
         y = means[topic].to_numpy()
         for _, line in pd.DataFrame({"x": x, "y": y}).groupby(pair):
-            if len(line := line.groupby("x")["y"].mean()) > 1:
-                panel.plot(line.index, line, color=_LINE_COLOR, lw=0.7, zorder=1)
+            if len(line) > 1 and line["x"].is_unique:  # several samples in one condition are no pair
+                panel.plot(line["x"], line["y"], color=_LINE_COLOR, lw=0.7, zorder=1)
         panel.scatter(x, y, areas, color, edgecolors="#333333", lw=0.4, clip_on=False, zorder=3)
         centres = np.arange(len(levels))
         panel.hlines(

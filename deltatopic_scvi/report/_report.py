@@ -1,6 +1,7 @@
 """One offline page about a trained model."""
 
 from base64 import b64encode
+from collections.abc import Sequence
 from typing import Any
 
 import jinja2
@@ -9,43 +10,74 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.colors import to_hex
 
-from .. import __version__, _keys, tl
+from .. import __version__, _keys, pl, tl
 from .._checks import require_column
-from .._inputs import MAX_GROUPS, as_groups, as_proportions, stored_components, stored_table
-from ..pl import topic_colors
-from ..tl import GeneSets
-from ._figures import convergence_png, structure_png
+from .._inputs import (
+    EXPRESSION,
+    MAX_GROUPS,
+    Study,
+    as_groups,
+    as_proportions,
+    counted_groups,
+    embedding_key,
+    gene_symbols_of,
+    stored_components,
+    stored_table,
+)
+from . import _topics
+from ._figures import DPI, convergence, png
 
-_N_GROUPS = 4
-_N_GENE_SETS = 6
-_TECHNICAL_SHARE = 0.5
+_SET_SIZES = (15, 500)  # smaller sets are marker lists, which only name the topics
+_MOST_PANELS = 32
+_MOST_CONDITIONS = 8  # with more, a panel of samples gets too wide
+_NO_SHARE = 1e-6
 
 
 def check_options(
-    adata: AnnData, groupby: str | None, gene_symbols: str | None, gene_sets: GeneSets | None = None
+    adata: AnnData,
+    groupby: str | None,
+    gene_symbols: str | None,
+    gene_sets: tl.GeneSets | None = None,
+    *,
+    condition_key: str | None = None,
+    sample_key: str | None = None,
+    covariates: str | Sequence[str] = (),
+    reference: Any = None,
 ) -> None:
     """Raise now, before any training, what a report would raise about these options."""
     if groupby is not None and (n := len(as_groups(groupby, adata, adata.obs_names).categories)) > MAX_GROUPS:
         raise ValueError(f"`obs[{groupby!r}]` has {n} groups, and {MAX_GROUPS} fit. Choose a coarser label.")
-    symbols = _symbols(adata, gene_symbols)
+    symbols = gene_symbols_of(adata, gene_symbols)
     if gene_sets is not None:
-        ranking = pd.Series(np.random.default_rng(0).normal(size=adata.n_vars), adata.var_names)
-        tl.gsea(ranking.rename(symbols), gene_sets)
+        tl.gene_set_sizes(gene_sets, [symbols.get(gene, gene) for gene in adata.var_names])
+    if sample_key is not None:
+        require_column(adata.obs, sample_key, "obs")
+    _study(adata, condition_key, sample_key, covariates, reference)
 
 
-def _symbols(adata: AnnData, column: str | None) -> dict[str, str]:
-    """The symbols of the genes that have one."""
-    if column is None:
-        return {}
-    symbols = require_column(adata.var, column, "var").dropna()
-    return {gene: str(symbol) for gene, symbol in symbols.items() if symbol != ""}
+def _study(
+    adata: AnnData,
+    condition_key: str | None,
+    sample_key: str | None,
+    covariates: str | Sequence[str],
+    reference: Any,
+) -> Study | None:
+    if condition_key is None:
+        if len(covariates) or reference is not None:
+            raise ValueError("`covariates` and `reference` apply only with a `condition_key`.")
+        return None
+    if sample_key is None:
+        raise ValueError("A `condition_key` needs a `sample_key`, since samples are the replicates.")
+    study = Study(adata.obs, condition_key, sample_key, covariates, reference)
+    study.require_answerable()
+    return study
 
 
 def settings_of(model: Any) -> dict[str, Any]:
     """The arguments that a model and its `setup_anndata` were given."""
     settings = model.init_params_["non_kwargs"] | model.registry["setup_args"]
     return {
-        name: value if np.isscalar(value) else "a table"
+        name: value if np.isscalar(value) or isinstance(value, list | tuple) else "a table"
         for name, value in settings.items()
         if value is not None
     }
@@ -60,12 +92,20 @@ class Report:
         adata: AnnData,
         *,
         groupby: str | None = None,
-        gene_sets: GeneSets | None = None,
+        gene_sets: tl.GeneSets | None = None,
         gene_symbols: str | None = None,
         fdr: float = 0.05,
+        condition_key: str | None = None,
+        sample_key: str | None = None,
+        covariates: str | Sequence[str] = (),
+        reference: Any = None,
     ) -> None:
         self._model, self._adata, self._groupby, self._fdr = model, adata, groupby, fdr
-        symbols = _symbols(adata, gene_symbols)
+        self._sample_key, self._study = (
+            sample_key,
+            _study(adata, condition_key, sample_key, covariates, reference),
+        )
+        symbols = gene_symbols_of(adata, gene_symbols)
         self._loadings = {
             name: stored_table(adata, _keys.loadings_key(name)).rename(symbols)
             for name in stored_components(adata)
@@ -79,11 +119,41 @@ class Report:
         if gene_symbols is not None:
             for table in self.gene_tables.values():
                 table.insert(2, "symbol", table["gene"].map(symbols).fillna(table["gene"]))
-        self.enrichment = None if gene_sets is None else self._enrichment(gene_sets)
-        self.structure_png = structure_png(adata, groupby)
+        self._names = tl.suggest_names(adata, gene_sets, gene_symbols=gene_symbols)
+        self.enrichment = None if gene_sets is None else self._enrichment(gene_sets, symbols)
+        """The table of `tl.gsea` for each component, or None without sets that are large enough to test."""
+        self.usage = None
+        """The table of `tl.differential_usage`, or None without a condition."""
+        if condition_key is not None and sample_key is not None:
+            self.usage = tl.differential_usage(
+                adata,
+                condition_key,
+                sample_key=sample_key,
+                covariates=covariates,
+                groupby=self._cell_types(),
+                reference=reference,
+            )
+        self.structure_png = png(pl.structure(adata, groupby=groupby))
 
-    def _enrichment(self, gene_sets: GeneSets) -> pd.DataFrame:
-        results = {name: tl.gsea(table, gene_sets) for name, table in self._loadings.items()}
+    def _cell_types(self) -> str | None:
+        """`groupby`, unless it describes whole samples, as the sample or the condition do."""
+        if self._groupby is None or self._study is None:
+            return self._groupby
+        by_replicate = self._adata.obs[self._groupby].groupby(self._study.replicate).nunique()
+        return self._groupby if (by_replicate.drop(-1, errors="ignore") > 1).any() else None
+
+    def _enrichment(self, gene_sets: tl.GeneSets, symbols: dict[str, str]) -> pd.DataFrame | None:
+        if (
+            not tl.gene_set_sizes(gene_sets, next(iter(self._loadings.values())).index)
+            .between(*_SET_SIZES)
+            .any()
+        ):
+            return None
+        expression = self._adata.var.get(EXPRESSION)
+        expression = None if expression is None else expression.rename(symbols)
+        results = {
+            name: tl.gsea(table, gene_sets, expression=expression) for name, table in self._loadings.items()
+        }
         return pd.concat(results, names=["component", None]).reset_index(level=0).reset_index(drop=True)
 
     def html(self, *, title: str | None = None, n_genes: int = 10) -> str:
@@ -96,67 +166,90 @@ class Report:
             lstrip_blocks=True,
         )
         environment.filters["png"] = lambda picture: f"data:image/png;base64,{b64encode(picture).decode()}"
-        model, history = self._model, self._model.history or {}
+        # A PNG's width in pixels follows its signature and the header's length and name.
+        environment.filters["inches"] = lambda picture: int.from_bytes(picture[16:20]) / DPI
+        model, adata, topics = self._model, self._adata, self._topics(n_genes)
+        in_use = [topic["name"] for topic in topics if topic["kind"]][:_MOST_PANELS] or None
+        basis = embedding_key(adata, None)
         return environment.get_template("report.html.jinja").render(
             title=title or f"{type(model).__name__} topics",
             model=type(model).__name__,
             version=__version__,
-            shape=(self._adata.n_obs, len(model.genes)),
+            shape=(adata.n_obs, len(model.genes)),
+            n_without_counts=adata.n_obs - len(as_proportions(adata)),
+            n_empty=len(self._names) - len(topics),
             settings=settings_of(model),
-            n_epochs=len(history.get("elbo_train", ())),
-            convergence=convergence_png(history) if "elbo_train" in history else None,
+            convergence=convergence(model.history or {}),
             structure=self.structure_png,
+            basis=basis,
+            embedding=basis and png(pl.embedding(adata, basis, topics=in_use)),
+            conditions=self._conditions(in_use),
             groupby=self._groupby,
             components=list(self._loadings),
             has_calls=self._has_calls,
             has_gene_sets=self.enrichment is not None,
             fdr=self._fdr,
-            topics=self._topics(n_genes),
+            topics=topics,
         )
 
+    def _conditions(self, topics: list[str] | None) -> dict[str, Any] | None:
+        if (study := self._study) is None or self.usage is None:
+            return None
+        adata, key, samples = self._adata, study.condition_key, None
+        if study.is_numeric:
+            samples = png(pl.usage_over_time(adata, key, sample_key=study.sample_key, topics=topics))
+        elif len(study.contrasts) < _MOST_CONDITIONS:
+            samples = png(
+                pl.usage_by_sample(
+                    adata, key, sample_key=study.sample_key, pair_key=study.pair_key(), topics=topics
+                )
+            )
+        fits = len(study.contrasts) * self.usage["group"].nunique() <= MAX_GROUPS
+        effects = (
+            png(pl.differential_usage(self.usage, fdr=self._fdr, topics=topics, palette=adata))
+            if fits
+            else None
+        )
+        return {"study": study, "groupby": self._cell_types(), "samples": samples, "effects": effects}
+
     def _topics(self, n_genes: int) -> list[dict[str, Any]]:
-        """What the page says of each topic, the largest first."""
+        """What the page says of each topic that isn't empty: those in use first, and the largest first."""
         adata, theta = self._adata, as_proportions(self._adata)
         arguments = self._model.registry["setup_args"]
         batch_keys = [key for key in [arguments["batch_key"]] if key is not None]
-        summary = tl.topic_summary(adata, batch_keys, layers=_keys.registered_layers(arguments))
-        summary = summary.sort_values(["n_cells", "mean_proportion"], ascending=False)
-        colors = topic_colors(theta.columns, palette=adata)
-        groups = None
+        layers = _keys.registered_layers(arguments)
+        summary = tl.topic_summary(
+            adata, batch_keys, groupby=self._cell_types(), sample_key=self._sample_key, layers=layers
+        )
+        summary = summary[theta.max() > _NO_SHARE].sort_values("mean_proportion", ascending=False)
+        summary = summary.sort_values("kind", key=pd.isna, kind="stable")
+        colors, numbered = pl.topic_colors(theta.columns, palette=adata), _keys.topic_names(theta.shape[1])
         if self._groupby is not None:
-            sums = theta.groupby(as_groups(self._groupby, adata, theta.index), observed=True)
-            groups = sums.sum() / theta.sum(), sums.mean()
+            means, sizes = (
+                tl.topics_by_group(adata, self._groupby),
+                counted_groups(self._groupby, adata).value_counts(),
+            )
         return [
             {
                 "name": topic,
+                "suggestion": self._names[topic]
+                if topic in numbered and self._names[topic] != topic
+                else None,
+                "kind": None if pd.isna(row["kind"]) else row["kind"],
                 "color": to_hex(colors[topic]),
                 "share": row["mean_proportion"],
                 "n_cells": row["n_cells"],
-                "warnings": _warnings(row, has_batches=bool(batch_keys)),
-                "groups": [] if groups is None else _top_groups(groups[0][topic], groups[1][topic]),
-                "genes": {name: self._genes(name, topic, n_genes) for name in self._loadings},
-                "gene_sets": self._gene_sets(topic),
+                "warnings": _topics.warnings_of(row, summary.columns[-1] if batch_keys else None),
+                "groups": [] if self._groupby is None else _topics.top_groups(means[topic], sizes),
+                "genes": {
+                    name: _topics.top_calls(table[table["topic"] == topic], n_genes)
+                    for name, table in self.gene_tables.items()
+                },
+                "gene_sets": _topics.top_gene_sets(self.enrichment, topic, self._fdr),
+                "changes": _topics.top_changes(self.usage, topic, self._fdr),
             }
             for topic, row in summary.iterrows()
         ]
-
-    def _genes(self, component: str, topic: str, n_genes: int) -> dict[str, Any]:
-        table = self.gene_tables[component]
-        calls = table[table["topic"] == topic]
-        calls = calls.assign(gene=calls.get("symbol", calls["gene"]))
-        up, down = calls[calls["effect"] > 0], calls[calls["effect"] < 0]
-        return {
-            "up": up.nlargest(n_genes, "effect").to_dict("records"),
-            "down": down.nsmallest(-(-n_genes // 2), "effect").to_dict("records"),
-            "n_up": len(up),
-            "n_down": len(down),
-        }
-
-    def _gene_sets(self, topic: str) -> list[dict[str, Any]]:
-        if (table := self.enrichment) is None:
-            return []
-        found = table[(table["topic"] == topic) & (table["qvalue"] <= self._fdr)]
-        return found.groupby("component", sort=False).head(_N_GENE_SETS).to_dict("records")
 
 
 def _noise_table(model: Any) -> pd.DataFrame:
@@ -170,32 +263,3 @@ def _noise_table(model: Any) -> pd.DataFrame:
     topics = np.arange(model.n_topics).repeat(len(model.genes))
     labels = {"topic": pd.Index(model.topics)[topics], "gene": model.genes[genes]}
     return pd.DataFrame(labels | {name: table.to_numpy()[genes, topics] for name, table in tables.items()})
-
-
-def _warnings(summary: pd.Series, *, has_batches: bool) -> dict[str, str]:
-    """From a row of `topic_summary`: each warning's label and its explanation."""
-    if summary["status"] == "unused":
-        return {"unused": "Hardly any cell is made mainly of this topic, so read its genes with care."}
-    found = {}
-    if summary["status"] == "duplicate":
-        found["duplicate"] = (
-            f"Its loadings are nearly those of {summary['nearest']} "
-            f"(correlation {summary['similarity']:.2f}), so read the two as one."
-        )
-    covariates = {"depth": "depth", "unspliced_fraction": "unspliced share"}
-    if has_batches:
-        covariates[summary.index[-1]] = "batch"
-    for column, label in covariates.items():
-        if (explained := summary.get(column, 0) ** 2) >= _TECHNICAL_SHARE:
-            found[f"follows {label}"] = (
-                f"The cells' {label} explains {explained:.0%} of its variance, so it may be technical."
-            )
-    return found
-
-
-def _top_groups(of_topic: pd.Series, of_group: pd.Series) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "of_topic": share, "of_group": of_group[name]}
-        for name, share in of_topic.nlargest(_N_GROUPS).items()
-        if share >= 0.01
-    ]

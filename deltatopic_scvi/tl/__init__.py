@@ -3,7 +3,7 @@
 from ._consensus import consensus
 from ._direction import DirectionResult, direction_test
 from ._gene_sets import GeneSets
-from ._gsea import gsea
+from ._gsea import gene_set_sizes, gsea
 from ._match import match_topics, topic_correlations
 from ._names import suggest_names
 from ._select import TopicSelection, select_n_topics
@@ -21,6 +21,7 @@ __all__ = [
     "consensus",
     "differential_usage",
     "direction_test",
+    "gene_set_sizes",
     "gsea",
     "marker_scores",
     "match_topics",

@@ -1,13 +1,14 @@
 """Gene set enrichment of each topic's loadings."""
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
-import numba
 import numpy as np
 import pandas as pd
 from scipy import optimize, sparse, stats
 
+from .._compiled import numba_thread_limit
 from .._inputs import Loadings, as_loadings, gene_expression, negligible_loading, topics_with_genes
 from ._gene_sets import GeneSets, membership
 from ._matched import matched_tails, strata_of
@@ -92,12 +93,30 @@ def gsea(
         result.insert(0, "topic", topic)
         return result.iloc[np.lexsort((-result["nes"].abs(), result["pvalue"]))]
 
-    with ThreadPoolExecutor(numba.get_num_threads()) as pool:
+    with ThreadPoolExecutor(numba_thread_limit()) as pool:
         result = pd.concat(pool.map(test, table.columns), ignore_index=True)
     result.insert(result.shape[1] - 1, "qvalue", 1.0)
     is_live = result["topic"].isin(live)
     result.loc[is_live, "qvalue"] = stats.false_discovery_control(result.loc[is_live, "pvalue"])
     return result
+
+
+def gene_set_sizes(gene_sets: GeneSets, genes: Iterable[str]) -> pd.Series:
+    """Count how many genes of each set the data has, to check a file before any fit.
+
+    Parameters
+    ----------
+    gene_sets
+        The sets, in any form that :func:`gsea` takes.
+    genes
+        The data's genes, such as `adata.var_names`.
+
+    Returns
+    -------
+    One count per set.
+    """
+    names, members = membership(gene_sets, pd.Index(list(genes)).astype(str).unique())
+    return pd.Series(np.diff(members.indptr), names, name="size")
 
 
 def _matched_pvalues(

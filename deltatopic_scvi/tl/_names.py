@@ -19,7 +19,7 @@ from .._inputs import (
 from ._gene_sets import GeneSets, membership
 
 _N_TOP = 50
-_ENOUGH_GENES = 10  # of the top ones, for a large set to name the topic; a marker list needs half of its own
+_ENOUGH_GENES = 15  # of the top ones, for a large set to name the topic; a marker list needs half of its own
 _LEVEL = 0.05  # that any of the sets overlaps this much by chance
 
 
@@ -33,7 +33,7 @@ def suggest_names(
 ) -> dict[str, str]:
     """Suggest a name for each topic, from its top genes and from the gene sets given.
 
-    A set names a topic if ten of its genes, or half of them, are among the topic's 50 most raised genes, and
+    A set names a topic if 15 of its genes, or half of them, are among the topic's 50 most raised genes, and
     chance doesn't explain that. Any other topic is named after its top genes.
 
     Parameters
@@ -83,6 +83,10 @@ def suggest_names(
     return names
 
 
+def _readable(name: str) -> str:
+    return name.removeprefix("HALLMARK_").replace("_", " ") if name.startswith("HALLMARK_") else name
+
+
 def _best_sets(tops: dict[str, pd.Index], genes: pd.Index, gene_sets: GeneSets) -> dict[str, str]:
     names, members = membership(gene_sets, genes)
     sizes, best = np.diff(members.indptr), {}
@@ -93,5 +97,5 @@ def _best_sets(tops: dict[str, pd.Index], genes: pd.Index, gene_sets: GeneSets) 
         # One marker can't beat chance among fifty genes, but can by being the first.
         fitting |= (sizes == 1) & (members @ genes.isin(top[:1]).astype(float) == 1)
         if fitting.any():
-            best[topic] = str(names[np.where(fitting, pvalues, np.inf).argmin()]).removeprefix("HALLMARK_")
+            best[topic] = _readable(str(names[np.where(fitting, pvalues, np.inf).argmin()]))
     return best

@@ -62,7 +62,7 @@ def test_bad_requests_are_refused(adata):
         spliced_unspliced(adata, "topic_0", genes="Ins9")
     with pytest.raises(ValueError, match="1 to 36"):
         spliced_unspliced(adata, "topic_0", n_genes=100)
-    with pytest.raises(ValueError, match="one axes a gene"):
+    with pytest.raises(ValueError, match="one axes per panel"):
         spliced_unspliced(adata, "topic_0", ax=plt.subplots(2)[1])
     del adata.obsm["vector_field_arrows"]
     with pytest.raises(KeyError, match=r"dt\.tl\.vector_field"):

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 import deltatopic_scvi as dt
-from deltatopic_scvi.report import Report
+from deltatopic_scvi.report import Report, check_options
+from deltatopic_scvi.report._figures import convergence
 from tests.ecosystem.models import NAMES, simulated, trained, untrained
 
 
@@ -115,6 +116,58 @@ def test_other_cells_with_extra_genes_on_a_model_without_data(tmp_path):
     model, adata = dt.DeltaTopic.load(tmp_path), simulated()[:70, [0, *range(59, -1, -1)]].copy()
     adata.var_names = pd.Index(["extra", *adata.var_names[1:]])
     assert "on 70 cells" in page_of(model, tmp_path, adata, gene_sets={"some": adata.var_names[:20]})
+
+
+@pytest.fixture
+def study():
+    """A BALSAM's cells with made-up proportions: `topic_1` is highest in a rare group, and `topic_2` is empty."""
+    model = trained("BALSAM")
+    adata = model.adata.copy()
+    model.annotate(adata)
+    cell = np.arange(adata.n_obs)
+    adata.obs = adata.obs.assign(kind=np.where(cell < 12, "rare", "common"), donor=(cell % 4).astype(str))
+    adata.obs["treated"] = cell % 8 > 3
+    share = (
+        np.where(cell < 12, 0.8, 0.1 + 0.2 * adata.obs["treated"])
+        + np.random.default_rng(0).random(len(cell)) / 20
+    )
+    adata.obsm["X_topics"] = np.column_stack([1 - share, share, 0 * share])
+    adata.varm["loadings_beta"]["topic_2"] = 0.0
+    return model, adata
+
+
+def test_page_opens_with_names_and_top_groups_and_skips_what_is_empty(study):
+    model, adata = study
+    adata.obs.loc[adata.obs_names[-5:], "topic"] = np.nan
+    adata.obsm["X_umap"] = np.random.default_rng(0).random((adata.n_obs, 2))
+    markers = {"mine": model.get_loadings()["topic_1"].nlargest(8).index}
+    page = Report(model, adata, groupby="kind", gene_sets=markers).html()
+    assert re.findall("<h2[^>]*>(.*?)</h2>", page)[0] == "What was found"
+    _, name, kind, _, _, groups, _ = rows(page, "overview")[1]
+    assert (name, kind, groups[:7]) == ("mine", "own", "rare (8")
+    assert "topic_2" not in page
+    assert "2 topics in use and 1 empty. 5 cells have no counts" in page
+    assert page.count("<img") == 3
+
+
+def test_conditions_are_tested_and_a_bad_design_is_refused_beforehand(study):
+    model, adata = study
+    report = Report(model, adata, groupby="kind", condition_key="treated", sample_key="donor")
+    expected = dt.tl.differential_usage(adata, "treated", sample_key="donor", groupby="kind")
+    pd.testing.assert_frame_equal(report.usage, expected)
+    group, contrast, effect, *_ = rows(section(report.html(), "topic_1"), "changes")[0]
+    assert (group, contrast, effect[0]) == ("common", "True vs False", "+")
+    by_sample = Report(model, adata, groupby="donor", condition_key="treated", sample_key="donor")
+    assert set(by_sample.usage["group"]) == {"all"}
+    for sample_key, message in ((None, "needs a `sample_key`"), ("treated", "no replicates")):
+        with pytest.raises(ValueError, match=message):
+            check_options(adata, None, None, condition_key="treated", sample_key=sample_key)
+
+
+@pytest.mark.parametrize(("last", "unfinished"), [(999, False), (950, True)])
+def test_a_loss_that_still_falls_is_said_to(last, unfinished):
+    found = convergence({"elbo_train": pd.DataFrame({"elbo_train": [*np.linspace(1500, 1000, 9), last]})})
+    assert (found["fall"], found["unfinished"]) == (pytest.approx(1000 / last - 1), unfinished)
 
 
 def test_a_file_is_replaced_only_when_asked(tmp_path):
