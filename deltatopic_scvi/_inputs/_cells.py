@@ -42,7 +42,7 @@ def _given_proportions(data: Proportions) -> pd.DataFrame | np.ndarray:
 def has_counts(data: Proportions) -> np.ndarray:
     """For each cell, whether it counts: one without counts has no label, or no proportions."""
     values = np.asarray(_given_proportions(data))
-    counted = np.ones(len(values), bool)
+    counted: Any = np.ones(len(values), bool)
     if values.ndim == 2 and values.dtype.kind in "fiu":
         counted = ((values > 0) | (values < 0)).any(axis=1)
     if isinstance(data, AnnData) and _keys.DOMINANT_TOPIC in data.obs and _keys.TOPICS in data.uns:

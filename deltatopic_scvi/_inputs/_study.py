@@ -63,14 +63,17 @@ class Study:
         obs: pd.DataFrame,
         condition_key: str,
         sample_key: str,
-        covariates: str | Sequence[str] = (),
+        covariates: str | Sequence[str] | None = (),
         reference: Any = None,
     ) -> None:
         self.condition_key, self.sample_key = condition_key, sample_key
         condition = _column(obs, condition_key, as_labels=reference is not None)
         sample = _column(obs, sample_key, as_labels=True)
         others = {
-            key: _column(obs, key) for key in ([covariates] if isinstance(covariates, str) else covariates)
+            key: _column(obs, key)
+            for key in (
+                [covariates] if isinstance(covariates, str) else () if covariates is None else covariates
+            )
         }
         complete = np.all([column.notna() for column in (condition, sample, *others.values())], axis=0)
         if not complete.any():

@@ -73,7 +73,8 @@ def suggest_names(
         topic: table[topic][table[topic] > least].nlargest(_N_TOP).index for topic in topics_with_genes(table)
     }
     by_set = {} if gene_sets is None else _best_sets(tops, table.index, gene_sets)
-    uses, names = Counter(by_set.values()), {}
+    uses = Counter(by_set.values())
+    names: dict[str, str] = {}
     for topic, genes in tops.items():
         name = " ".join(genes[:n_genes]) or str(topic)
         if topic in by_set:

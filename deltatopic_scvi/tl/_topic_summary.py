@@ -113,6 +113,8 @@ def _top_samples(used: pd.DataFrame, samples: pd.Categorical) -> pd.DataFrame:
     by_sample = used.where(holds_topic(used), 0).groupby(samples, observed=True)
     sums, means = by_sample.sum(), by_sample.mean()
     shares = np.minimum(sums / sums.sum(), means / means.sum()).dropna(axis=1)
+    if shares.empty:
+        return pd.DataFrame({"top_sample": None, "top_sample_share": np.nan}, used.columns)
     return pd.DataFrame({"top_sample": shares.idxmax().astype(object), "top_sample_share": shares.max()})
 
 
