@@ -1,7 +1,9 @@
 """Checks of the numbers, choices, columns and paths that users pass."""
 
 import math
-from collections.abc import Collection, Iterable
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from numbers import Integral, Real
 from pathlib import Path
@@ -54,3 +56,13 @@ def require_new(path: Path, overwrite: bool) -> None:
     """Raise if writing to `path` would replace something unasked."""
     if path.exists() and not overwrite:
         raise ValueError(f"{path} already exists. Pass `overwrite=True`, or choose another place.")
+
+
+@contextmanager
+def stopped_by_ctrl_c(model: Any) -> Iterator[None]:
+    """`train` answers Ctrl-C with a half-trained model, which must not pass for a finished one."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Training was interrupted")
+        yield
+    if model.trainer.interrupted:
+        raise KeyboardInterrupt

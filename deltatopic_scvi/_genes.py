@@ -60,6 +60,9 @@ def match_genes(
     order. With a `source` to name, matches that ignore case or Ensembl version are announced.
     """
     ours, theirs = _spellings(genes), _spellings(wanted)
+    # Row numbers, which AnnData makes up for unnamed genes, would match any other data's.
+    if min(len(ours), len(theirs)) > 1 and all(names[0].str.isdigit().all() for names in (ours, theirs)):
+        ours, theirs = ours[1:], theirs[1:]
     if ours[0].equals(theirs[0]):
         return np.arange(len(wanted))
     found = np.full(len(wanted), -1)
@@ -70,18 +73,14 @@ def match_genes(
 
 
 def _text(names: pd.Index | pd.Series) -> pd.Index:
-    return pd.Index(
-        pd.Series(np.asarray(names, object), dtype=object).where(pd.notna(np.asarray(names)), "").map(str),
-        dtype=object,
-    )
+    text = pd.Series(np.asarray(names, object), dtype=object)
+    return pd.Index(text.where(text.notna(), "").map(str), dtype=object)
 
 
 def _spellings(genes: pd.Index | pd.DataFrame) -> list[pd.Index]:
     if isinstance(genes, pd.Index):
         return [_text(genes)]
-    names, columns = _text(genes.index), [_text(column) for _, column in gene_names(genes).items()]
-    # Row numbers, which AnnData makes up for unnamed genes, would match any other data's.
-    return columns if columns and names.str.isdigit().all() else [names, *columns]
+    return [_text(genes.index), *(_text(column) for _, column in gene_names(genes).items())]
 
 
 def _match(ours: pd.Index, theirs: pd.Index, source: str | None) -> Places:

@@ -1,9 +1,9 @@
 """The names of everything that we read from or write to an AnnData."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from anndata import AnnData
+
+RNA = "rna"
+"""`mod`: the usual name of the main modality, and ours for that of a plain AnnData."""
 
 SPLICED = "spliced"
 UNSPLICED = "unspliced"
@@ -30,7 +30,8 @@ TOPIC_COLORS = f"{DOMINANT_TOPIC}_colors"
 """`uns`: where scanpy looks for that column's colours."""
 
 TOPICS = "topics"
-"""`uns`: `names`, the columns of the proportions, and `components`, the loadings in `varm`."""
+"""`uns`: `names`, the columns of the proportions; `components`, the loadings in `varm`; and what tells a later
+`annotate` which results are stale: the `fit`'s digest, and the `obs` columns and `layers` that were written."""
 
 MEANS, DISPERSIONS = "topic_means", "topic_dispersions"
 """`varm`: NoisyTopic's genes x topics DataFrames."""
@@ -53,11 +54,6 @@ def velocity_genes_key(key: str) -> str:
 def loadings_key(component: str) -> str:
     """`varm`: a genes x topics DataFrame of one component, such as `rho`."""
     return f"loadings_{component}"
-
-
-def registered_layers(setup_args: Mapping[str, Any]) -> list[str | None]:
-    """The layers of counts that `setup_anndata` was given, with None for `X`."""
-    return [layer for argument, layer in setup_args.items() if argument.endswith("layer")]
 
 
 def topic_names(n_topics: int) -> list[str]:

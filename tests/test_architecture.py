@@ -23,4 +23,20 @@ def test_imports_run_one_way():
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
         own = order.index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
         upward |= {(path.name, part) for part in imported_parts(path) if part in order[:own]}
-    assert upward == {("_select.py", "pl")}  # `TopicSelection.plot`
+    assert not upward
+
+
+def test_no_package_reaches_into_anothers_private_files():
+    imports = (
+        f"{path.name}: {match[0]}"
+        for path in PACKAGE.rglob("*.py")
+        for match in re.finditer(r"from \.\.\w+\._\w+ import", path.read_text("utf-8"))
+    )
+    assert not list(imports)
+
+
+def test_interop_uses_the_models_public_api_alone():
+    for path in (PACKAGE / "interop").glob("*.py"):
+        tree = ast.parse(path.read_text("utf-8"))
+        for function in (node for node in tree.body if isinstance(node, ast.FunctionDef)):
+            assert not re.search(r"\b(self|model|module)\._[a-z]", ast.unparse(function)), function.name

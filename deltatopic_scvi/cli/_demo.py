@@ -51,7 +51,7 @@ def _recovery(model: DeltaTopic) -> dict[str, float]:
         ),
         "cells: correlation of the topic proportions": pairs["correlation"].mean(),
     }
-    for component in model.module.components():
+    for component in model.components:
         truth, fitted = adata.varm[component], model.get_loadings(component)[partners].to_numpy()
         calls = model.get_gene_table(component, _FDR)
         true_effects = truth[

@@ -13,7 +13,7 @@ from .. import report
 from .._genes import SYMBOL_COLUMNS
 from .._keys import SAMPLE
 from ..model import TopicModel
-from ..tl._refit import stopped_by_ctrl_c
+from .._checks import stopped_by_ctrl_c
 from . import _folder
 
 _SLOTS = ("obsm", "varm", "obsp", "varp", "uns")

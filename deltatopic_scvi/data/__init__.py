@@ -1,18 +1,17 @@
-"""From an AnnData to checked, sparse blocks of cells."""
+"""From an AnnData or a MuData to checked, sparse minibatches of cells."""
 
-from ._cells import Cells, Rows, Tensors, cells_in_cache, move, take
-from ._fields import CategoryField, CountsField, category_codes
-from ._genes import align_genes
+from ._cells import Cells, cells_in_cache
+from ._fields import CategoryField, Data, find_column
+from ._minibatch import Minibatch, Rows
+from ._registration import Registration
 
 __all__ = [
     "CategoryField",
     "Cells",
-    "CountsField",
+    "Data",
+    "Minibatch",
+    "Registration",
     "Rows",
-    "Tensors",
-    "align_genes",
-    "category_codes",
     "cells_in_cache",
-    "move",
-    "take",
+    "find_column",
 ]

@@ -1,54 +1,23 @@
-"""An AnnData's cells as a model sees them."""
+"""A data set's cells as a model sees them."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from typing import Any, TypedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from anndata import AnnData
 from numpy.typing import NDArray
 
-from ..kernels import SparseCounts, to_device
-from ._genes import align_genes
-from ._matrix import CountMatrix
-
-Rows = NDArray[np.int64]
+from .._checks import some
+from ._layer import Layer
+from ._minibatch import Minibatch, Rows
 
 _SAMPLE_RUN = 32
 _DENSE_VALUES_A_CHUNK, _DENSE_VALUES_IN_CACHE = 2**24, 2**21
-
-
-class Tensors(TypedDict):
-    """Some cells, as the modules take them."""
-
-    counts: dict[str, SparseCounts]
-    batch: torch.Tensor
-    labels: torch.Tensor
-    measured: torch.Tensor
-    """1 for each of the model's genes that the data has, and 0 for the others."""
-
-
-def take(tensors: Tensors, rows: Rows) -> Tensors:
-    """A copy of some of the cells, on the device where they lie."""
-    index = to_device(torch.from_numpy(rows), tensors["batch"].device)
-    return Tensors(
-        counts={layer: counts.take(rows) for layer, counts in tensors["counts"].items()},
-        batch=tensors["batch"][index],
-        labels=tensors["labels"][index],
-        measured=tensors["measured"],
-    )
-
-
-def move(tensors: Tensors, device: torch.device) -> Tensors:
-    """The same cells on `device`."""
-    return Tensors(
-        counts={layer: counts.to(device) for layer, counts in tensors["counts"].items()},
-        batch=to_device(tensors["batch"], device),
-        labels=to_device(tensors["labels"], device),
-        measured=to_device(tensors["measured"], device),
-    )
+_CELLS_A_CHUNK = (256, 8192)
+CPU = torch.device("cpu")
 
 
 def cells_in_cache(n_genes: int, device: torch.device) -> int:
@@ -56,36 +25,29 @@ def cells_in_cache(n_genes: int, device: torch.device) -> int:
     return max((_DENSE_VALUES_IN_CACHE if device.type == "cpu" else _DENSE_VALUES_A_CHUNK) // n_genes, 16)
 
 
+@dataclass(eq=False)
 class Cells:
-    """Reads cells from memory or disk, with their counts checked and their genes in the model's order.
+    """Reads minibatches from memory or disk, with their counts checked and their features in the model's order."""
 
-    Parameters
-    ----------
-    layers
-        For each of the model's layers, its key in `adata.layers`, or `None` for `X`.
-    genes
-        The model's genes.
-    batch, labels
-        Each cell's integer codes.
-    """
-
-    def __init__(
-        self, adata: AnnData, layers: Mapping[str, str | None], genes: pd.Index, batch: Rows, labels: Rows
-    ) -> None:
-        places = align_genes(genes, adata.var_names)
-        self._matrices = {name: CountMatrix(adata, key, places, len(genes)) for name, key in layers.items()}
-        self._measured = torch.ones(len(genes), dtype=torch.float32)
-        if places is not None:
-            self._measured[:] = torch.from_numpy(np.isin(np.arange(len(genes)), places))
-        self.batch, self.labels = batch, labels
-        self.names = adata.obs_names
-        self.on_disk = any(matrix.on_disk for matrix in self._matrices.values())
+    names: pd.Index
+    layers: dict[str, Layer]
+    batch: Rows
+    labels: Rows
+    condition: Rows
+    covariates: NDArray[np.float32]
 
     def __len__(self) -> int:
         return len(self.names)
 
+    @property
+    def on_disk(self) -> bool:
+        """Whether any layer is read from a file."""
+        return any(layer.matrix is not None and layer.matrix.on_disk for layer in self.layers.values())
+
     def rows(self, indices: Any = None) -> Rows:
         """Row numbers, from the positions, mask or cell names that a user gives; by default all."""
+        if isinstance(indices, pd.Series) and pd.api.types.is_bool_dtype(indices):
+            indices = self._mask_by_name(indices)
         everything = np.arange(len(self))
         wanted = everything if indices is None else np.atleast_1d(np.asarray(indices))
         if wanted.size and wanted.dtype.kind in "OUT":
@@ -95,21 +57,34 @@ class Cells:
             raise ValueError("No cell is selected: `indices` or the AnnData is empty.")
         return rows
 
-    def read(self, rows: Rows | None = None) -> Tensors:
-        """Some cells in the order given, or all, on the CPU."""
+    def _mask_by_name(self, mask: pd.Series) -> NDArray[np.bool_]:
+        if not (isinstance(mask.index, pd.RangeIndex) or mask.index.equals(self.names)):
+            if mask.index.has_duplicates or not self.names.isin(mask.index).all():
+                raise ValueError(
+                    f"`indices` is a mask over other cells ({some(mask.index)}), and must name each of the data's "
+                    "once. Pass `.to_numpy()` to apply it by position."
+                )
+            mask = mask.loc[self.names]
+        return mask.to_numpy(bool, na_value=False)
+
+    def read(self, rows: Rows | None = None, *, counts: bool = True) -> Minibatch:
+        """Some cells in the order given, or all, on the CPU. Predictions need no `counts`."""
         index = slice(None) if rows is None else rows
-        return Tensors(
-            counts={name: matrix.read(rows) for name, matrix in self._matrices.items()},
-            batch=torch.from_numpy(self.batch[index]),
-            labels=torch.from_numpy(self.labels[index]),
-            measured=self._measured,
+        return Minibatch(
+            {name: layer.read(rows, len(self)) for name, layer in self.layers.items() if counts},
+            {name: layer.measured for name, layer in self.layers.items()},
+            *(torch.from_numpy(x[index]) for x in (self.batch, self.labels, self.condition, self.covariates)),
         )
 
-    def chunks(self, rows: Rows, device: torch.device, size: int | None = None) -> Iterator[Tensors]:
+    def chunks(
+        self, rows: Rows | None = None, device: torch.device = CPU, size: int | None = None
+    ) -> Iterator[Minibatch]:
         """The cells in the order given, `size` at a time; by default as many as keep a dense chunk small."""
-        size = size or int(np.clip(_DENSE_VALUES_A_CHUNK // len(self._measured), 256, 8192))
+        rows = np.arange(len(self)) if rows is None else rows
+        width = max(len(layer.measured) for layer in self.layers.values())
+        size = size or int(np.clip(_DENSE_VALUES_A_CHUNK // width, *_CELLS_A_CHUNK))
         for first in range(0, len(rows), size):
-            yield move(self.read(rows[first : first + size]), device)
+            yield self.read(rows[first : first + size]).to(device)
 
     def sample(self, rows: Rows, size: int, rng: np.random.Generator) -> Rows:
         """At most about `size` of the ascending `rows`, in short runs where reading one by one is slow."""
@@ -122,13 +97,12 @@ class Cells:
         return rows[(starts[:, None] + np.arange(_SAMPLE_RUN)).ravel()]
 
     def fingerprint(self) -> str:
-        """A digest of the cells' names and codes and of some of their counts, to tell data sets apart."""
+        """A digest of the cells' names, covariates and counts, to tell data sets apart."""
         digest = hashlib.sha256("\n".join(self.names).encode())
-        rows = self.sample(self.rows(), 1024, np.random.default_rng(0))
-        for array in (
-            self.batch,
-            self.labels,
-            *(counts.values.numpy() for counts in self.read(rows)["counts"].values()),
-        ):
+        for array in (self.batch, self.labels, self.condition, self.covariates):
             digest.update(array.tobytes())
+        for chunk in self.chunks():
+            for counts in chunk.counts.values():
+                for array in (counts.host_offsets, counts.genes.numpy(), counts.values.numpy()):
+                    digest.update(array.data)
         return digest.hexdigest()

@@ -2,7 +2,7 @@
 
 from ._counts import RowSummary, SparseCounts, summarise_rows, to_device
 from ._dirichlet_multinomial import dirichlet_multinomial, log_rates
-from ._gamma_poisson import Decoder
+from ._gamma_poisson import NoisyWeights
 from ._gamma_poisson_tiles import gamma_poisson
 from ._gibbs import Summary, gibbs
 from ._projection import log_normalise, project, sum_by_gene
@@ -11,7 +11,7 @@ from ._tiles import ABSENT
 
 __all__ = [
     "ABSENT",
-    "Decoder",
+    "NoisyWeights",
     "RowSummary",
     "SparseCounts",
     "Summary",

@@ -111,6 +111,12 @@ class SparseCounts:
         """The row of each stored value."""
         return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.values))
 
+    def sum_by_cell(self, terms: torch.Tensor) -> torch.Tensor:
+        """Each cell's sum of a term per stored value. Unlike `index_add`, it adds in one order on CUDA."""
+        if self.device.type == "mps":  # which has no `segment_reduce`
+            return terms.new_zeros(len(self)).index_add(0, self.cells(), terms)
+        return torch.segment_reduce(terms, "sum", offsets=self.offsets, unsafe=True, initial=0)
+
     def take(self, rows: NDArray[np.int64]) -> "SparseCounts":
         """A copy of some cells, in the order given."""
         starts = self.host_offsets[rows]

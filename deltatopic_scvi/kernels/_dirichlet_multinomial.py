@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import embedding
 
 from ._counts import SparseCounts
 from ._jit import empty, is_tuned_for, kernel, share, worker
@@ -16,10 +17,11 @@ MAX_LOG_RATE = 30.0
 
 
 def log_rates(
-    theta: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor, batch: torch.Tensor
+    theta: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor, batch: torch.Tensor | None
 ) -> torch.Tensor:
     """Cells x genes log rates, from genes x topics `weights` and batches x genes `bias`."""
-    offsets = bias if len(bias) == 1 else bias.index_select(0, batch)
+    # Unlike `index_select`, this has the same gradient on every run on a GPU.
+    offsets = bias if batch is None or len(bias) == 1 else embedding(batch, bias)
     return torch.addmm(offsets, theta, weights.T).clamp_(-MAX_LOG_RATE, MAX_LOG_RATE)
 
 
@@ -34,7 +36,7 @@ def plain_dirichlet_multinomial(
     observed = rates.flatten().gather(0, cells * counts.n_genes + counts.genes).to(precise)
     concentration = rates.sum(1).to(precise)
     per_cell = concentration.lgamma() - (concentration + counts.totals).lgamma() + counts.log_coefficients
-    return per_cell.index_add(0, cells, (observed + counts.values).lgamma() - observed.lgamma()).to(
+    return (per_cell + counts.sum_by_cell((observed + counts.values).lgamma() - observed.lgamma())).to(
         bias.dtype
     )
 

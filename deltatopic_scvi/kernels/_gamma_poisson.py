@@ -14,7 +14,7 @@ TINY = 1e-15
 """The floor of a mixture and of an expected count, under a logarithm."""
 
 
-class Decoder(NamedTuple):
+class NoisyWeights(NamedTuple):
     """What turns topic proportions into frequencies and dispersions. Matrices are genes x topics.
 
     Frequencies are proportional to `exp(bias + θ log_weights) * (θ linear_weights)`, and log dispersions are
@@ -29,12 +29,17 @@ class Decoder(NamedTuple):
     """One value a gene."""
     noise_weights: torch.Tensor | None = None
 
-    def frequencies(self, theta: torch.Tensor, batch: torch.Tensor) -> torch.Tensor:
-        """Cells x genes, with rows that sum to 1."""
+    def rates(self, theta: torch.Tensor, batch: torch.Tensor | None) -> torch.Tensor:
+        """Cells x genes, in proportion to the frequencies."""
         weights = or_no_topics(self.log_weights, self.bias)
         rates = log_rates(theta[:, : weights.shape[1]], weights, self.bias, batch).exp()
         if self.linear_weights is not None:
             rates = rates * (theta @ self.linear_weights.T).clamp_min(TINY)
+        return rates
+
+    def frequencies(self, theta: torch.Tensor, batch: torch.Tensor) -> torch.Tensor:
+        """Cells x genes, with rows that sum to 1."""
+        rates = self.rates(theta, batch)
         return rates / rates.sum(1, keepdim=True)
 
     def dispersions(self, theta: torch.Tensor) -> torch.Tensor:
@@ -58,7 +63,11 @@ def log_factorials(counts: SparseCounts) -> torch.Tensor:
 
 
 def plain_gamma_poisson(
-    counts: SparseCounts, theta: torch.Tensor, decoder: Decoder, batch: torch.Tensor, depths: torch.Tensor
+    counts: SparseCounts,
+    theta: torch.Tensor,
+    decoder: NoisyWeights,
+    batch: torch.Tensor,
+    depths: torch.Tensor,
 ) -> torch.Tensor:
     """Each cell's log-likelihood, with means of `depths` times the frequencies. Zeros need no lgamma."""
     # Differences of large log-gammas need more digits than float32 has.
@@ -75,4 +84,4 @@ def plain_gamma_poisson(
         at_zero = -(means * dispersions).log1p() / dispersions
         beyond = (shape + values).lgamma() - shape.lgamma() - values * (shape / observed).log1p()
     per_cell = at_zero.sum(1).to(precise) - log_factorials(counts)
-    return per_cell.index_add(0, cells, beyond).to(decoder.bias.dtype)
+    return (per_cell + counts.sum_by_cell(beyond)).to(decoder.bias.dtype)

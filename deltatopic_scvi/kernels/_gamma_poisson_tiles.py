@@ -10,7 +10,7 @@ from ._dirichlet_multinomial import MAX_LOG_RATE
 from ._gamma_poisson import (
     MAX_LOG_DISPERSION,
     TINY,
-    Decoder,
+    NoisyWeights,
     log_factorials,
     or_no_topics,
     plain_gamma_poisson,
@@ -24,7 +24,7 @@ from ._tiles import GENES_IN_CACHE, Linear, Tile, backpropagate, floats, load_ce
 def gamma_poisson(
     counts: SparseCounts,
     theta: torch.Tensor,
-    decoder: Decoder,
+    decoder: NoisyWeights,
     batch: torch.Tensor,
     depths: torch.Tensor,
     cell_weights: torch.Tensor | None = None,
@@ -49,7 +49,7 @@ class _Tuned(torch.autograd.Function):
         ctx: Any, counts: SparseCounts, batch: torch.Tensor, depths: torch.Tensor, cell_weights: torch.Tensor,
         with_gradients: bool, theta: torch.Tensor, *parts: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
-        decoder, learning = Decoder(*parts), with_gradients and any(ctx.needs_input_grad[6:])
+        decoder, learning = NoisyWeights(*parts), with_gradients and any(ctx.needs_input_grad[6:])
         bias, no_bias = decoder.bias, torch.zeros_like(decoder.bias[:1])
         levels, noisy = decoder.noise_bias, decoder.noise_bias is not None
         maps = [

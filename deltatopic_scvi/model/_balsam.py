@@ -1,12 +1,12 @@
 """BALSAM: sparse topics from one count matrix."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-import pandas as pd
 from anndata import AnnData
+from mudata import MuData
 
-from ..module import BALSAMModule
-from ._prior import DEFAULT_INCLUSION_PRIOR
+from ._arguments import setup_arguments
 from ._sparse_model import SparseTopicModel
 
 
@@ -16,14 +16,16 @@ class BALSAM(SparseTopicModel):
     Parameters
     ----------
     adata
-        Raw counts, registered with `setup_anndata`.
+        Raw counts, registered with `setup_anndata` or `setup_mudata`.
     n_topics
-        The number of topics. Those that the data doesn't need fall out of use.
+        The number of topics; by default it comes from the data. Those that the data doesn't need are empty.
     inclusion_prior
         The prior probability π that a loading is not zero. A genes x topics table seeds the first topics with
         known genes and names them after its columns; genes and topics that it leaves out get 0.1.
     slab_variance
         The prior variance τ of a loading that is not zero.
+    proportion_prior
+        The prior on each cell's proportions. `"normal"` is the paper's.
     n_hidden
         The width of the encoder's hidden layer.
     registry
@@ -32,38 +34,76 @@ class BALSAM(SparseTopicModel):
     Examples
     --------
     >>> BALSAM.setup_anndata(adata, layer="counts")
-    >>> model = BALSAM(adata, n_topics=10)
+    >>> model = BALSAM(adata)
     >>> model.train()
     >>> model.get_gene_table(fdr=0.05)
     """
 
-    _module_cls = BALSAMModule
     _layer_arguments: ClassVar = {"counts": "layer"}
-
-    def __init__(
-        self,
-        adata: AnnData | None = None,
-        n_topics: int = 32,
-        inclusion_prior: float | pd.DataFrame = DEFAULT_INCLUSION_PRIOR,
-        slab_variance: float = 1.0,
-        *,
-        n_hidden: int = 128,
-        registry: dict[str, Any] | None = None,
-    ) -> None:
-        super().__init__(adata, registry, n_topics, inclusion_prior, slab_variance, n_hidden)
-        self.init_params_ = self._get_init_params(locals())
 
     @classmethod
     def setup_anndata(
-        cls, adata: AnnData, layer: str | None = None, batch_key: str | None = None, **kwargs: Any
+        cls,
+        adata: AnnData,
+        layer: str | None = None,
+        batch_key: str | None = None,
+        *,
+        categorical_covariate_keys: Sequence[str] | None = None,
+        continuous_covariate_keys: Sequence[str] | None = None,
+        condition_key: str | None = None,
+        **kwargs: Any,
     ) -> None:
         """Check the counts and register them.
 
+        Antibodies, hashtags and peaks that `var["feature_types"]` marks are left out. It adds scvi's bookkeeping,
+        whose keys start with `_scvi`, to `obs`, `obsm` and `uns`.
+
         Parameters
         ----------
+        adata
+            Cells x genes.
         layer
-            The layer with raw counts; by default `adata.X`.
+            The layer with raw counts. By default `adata.X`, or `adata.raw.X` if the counts are there.
         batch_key
             A column of `obs`. Each batch gets its own offset for every gene.
+        categorical_covariate_keys, continuous_covariate_keys
+            Columns of `obs` whose effects on each gene are fitted and kept out of the topics.
+        condition_key
+            A column of `obs`, such as a treatment that whole batches got, whose effect the batches' offsets must
+            leave to the topics.
+        **kwargs
+            What scvi-tools passes when it registers data for a saved model.
         """
-        cls._register(adata, {"layer": layer, "batch_key": batch_key}, **kwargs)
+        cls._register(adata, setup_arguments(locals()), **kwargs)
+
+    @classmethod
+    def setup_mudata(
+        cls,
+        mdata: MuData,
+        layers: Mapping[str, str | None] | None = None,
+        batch_key: str | None = None,
+        *,
+        categorical_covariate_keys: Sequence[str] | None = None,
+        continuous_covariate_keys: Sequence[str] | None = None,
+        condition_key: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Check the counts of several modalities and register them. Cells are joined by name, and may lack some.
+
+        Parameters
+        ----------
+        mdata
+            A MuData. Columns are looked up in its `obs`, and then in those of its modalities.
+        layers
+            For each modality to use, its layer of raw counts, or None for `X`. By default every modality's `X`.
+        batch_key
+            A column of `obs`. Each batch gets its own offset for every gene.
+        categorical_covariate_keys, continuous_covariate_keys
+            Columns of `obs` whose effects on each gene are fitted and kept out of the topics.
+        condition_key
+            A column of `obs`, such as a treatment that whole batches got, whose effect the batches' offsets must
+            leave to the topics.
+        **kwargs
+            What scvi-tools passes when it registers data for a saved model.
+        """
+        cls._register(mdata, setup_arguments(locals()), **kwargs)

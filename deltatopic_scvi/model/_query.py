@@ -3,27 +3,25 @@
 import os
 import warnings
 from copy import deepcopy
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 from scvi import REGISTRY_KEYS
+from scvi.model.base import BaseModelClass
 
-from ..data import CategoryField, align_genes
-from ..train import start_batches, with_more_batches
+from ..data import CategoryField, Data, find_column
+from ..train import adapt_to_query
 from . import _storage
-from ._registered import RegisteredModel, pick_device
 
-Model = TypeVar("Model", bound=RegisteredModel)
-
-_REFERENCE_BATCH = "reference"
+_REFERENCE_BATCH, _QUERY_BATCH = "reference", "query"
+_QUERY_COLUMN = "_scvi_query_batch"
 
 
 def load_query_data(
-    cls: type[Model],
-    adata: AnnData,
-    reference_model: str | os.PathLike | RegisteredModel,
+    cls: Any,
+    adata: Data,
+    reference_model: str | os.PathLike | BaseModelClass,
     registry: None = None,
     inplace_subset_query_vars: bool = False,
     accelerator: str = "auto",
@@ -32,7 +30,7 @@ def load_query_data(
     *,
     batch_key: str | None = None,
     **freeze_options: bool,
-) -> Model:
+) -> Any:
     """Map cells from new batches onto a reference's topics.
 
     The model that is returned can be used at once. Its `train` refines the new batches' gene offsets and
@@ -55,63 +53,98 @@ def load_query_data(
         Whether `train` may change everything, so that topics and gene calls come to describe the query.
     batch_key
         The query's column of batches; by default the reference's. If the reference had none, its cells
-        form the batch `"reference"`.
+        form the batch `"reference"`. A query without the reference's column is one new batch, `"query"`.
+
+    Returns
+    -------
+    A model of the query's cells.
     """
     if unknown := [name for name in freeze_options if not name.startswith("freeze_")]:
         raise TypeError(f"`load_query_data` has no argument {unknown[0]!r}.")
     saved = _read_reference(reference_model)
-    attributes, cut = saved.attributes, inplace_subset_query_vars
+    attributes = saved.attributes
     if not attributes["is_trained_"]:
         raise ValueError("The reference isn't trained yet. Call its `train()` first.")
-    arguments = attributes["registry_"]["setup_args"]
-    batches = attributes["registry_"]["field_registries"][REGISTRY_KEYS.BATCH_KEY]["state_registry"]
-    if batch_key is not None:
-        if arguments["batch_key"] is None:
-            batches[CategoryField.CATEGORICAL_MAPPING_KEY] = [_REFERENCE_BATCH]
-        arguments["batch_key"] = batch_key
-    n_old = len(batches[CategoryField.CATEGORICAL_MAPPING_KEY])
-    if cut and (places := align_genes(pd.Index(saved.genes), adata.var_names, warn=False)) is not None:
-        adata._inplace_subset_var(np.argsort(places)[np.sum(places < 0) :])
+    _name_batches(attributes["registry_"], adata, batch_key)
+    if inplace_subset_query_vars:
+        known = _storage.rebuild(cls, saved, None).registration
+        for modality in known.modalities:
+            if (part := known.part(adata, modality)) is not None:
+                places = known.places_in(part, modality)
+                part._inplace_subset_var(np.argsort(places)[np.sum(places < 0) :])
     attributes |= {"history_": None, "validation_indices_": None, "test_indices_": None}
-    attributes |= {"n_reference_batches_": None if unfrozen else n_old}
-    if unfrozen:
-        attributes["stability_"] = None
-    model = cls._rebuild(saved, adata, extend_categories=True)
-    model.train_indices_ = np.arange(adata.n_obs)
-    model.module.load_state_dict(with_more_batches(saved.state, model.module.n_batches))
-    model.to_device(pick_device(accelerator, device))
-    if model.module.n_batches == n_old:
+    attributes |= {
+        "train_indices_": np.arange(adata.n_obs),
+        "stability_": None if unfrozen else attributes["stability_"],
+    }
+    model = _storage.rebuild(cls, saved, adata, extend_categories=True)
+    model.to_device(_storage.pick_device(accelerator, device))
+    sizes = adapt_to_query(model.module, saved.state, model.read)
+    model.reference_sizes_ = None if unfrozen else sizes
+    if (sizes["batches"], sizes["covariates"]) == (model.module.n_batches, model.module.spec.n_covariates):
         warnings.warn(
             "The query has no batch that is new to the reference, so no offsets are fitted for it. If its "
             "cells were measured apart, give them new batch names, in the column that `batch_key` names.",
             stacklevel=2,
         )
-    start_batches(model.module, model._cells(None), n_old)
     return model
 
 
+def _name_batches(registry: dict[str, Any], data: Data, batch_key: str | None) -> None:
+    """Point a copy of the reference's registry at the query's column of batches."""
+    arguments, batches = (
+        registry["setup_args"],
+        registry["field_registries"][REGISTRY_KEYS.BATCH_KEY]["state_registry"],
+    )
+    if (
+        batch_key is None
+        and arguments["batch_key"] is not None
+        and find_column(data, arguments["batch_key"]) is None
+    ):
+        name = _QUERY_BATCH
+        while name in list(batches[CategoryField.CATEGORICAL_MAPPING_KEY]):
+            name += "+"
+        batch_key, data.obs[_QUERY_COLUMN] = _QUERY_COLUMN, pd.Categorical([name] * data.n_obs)
+    if batch_key is not None:
+        if arguments["batch_key"] is None:
+            batches[CategoryField.CATEGORICAL_MAPPING_KEY] = [_REFERENCE_BATCH]
+        arguments["batch_key"] = batch_key
+
+
 def prepare_query_anndata(
-    adata: AnnData,
-    reference_model: str | os.PathLike | RegisteredModel,
+    cls: Any,
+    adata: Data,
+    reference_model: str | os.PathLike | BaseModelClass,
     return_reference_var_names: bool = False,
     inplace: bool = True,
-) -> AnnData | pd.Index | None:
+) -> Data | pd.Index | None:
     """Check that the query has enough of the reference's genes. It is never needed, and changes nothing.
 
-    scvi-tools pads missing genes with zeros here. These models leave them out of the likelihood, where
-    zeros would pass for silence. The result is the reference's genes with `return_reference_var_names`,
-    and a copy of `adata` with `inplace=False`.
+    scvi-tools pads missing genes with zeros here. These models leave them out of the likelihood.
+
+    Parameters
+    ----------
+    adata, reference_model
+        As in `load_query_data`.
+    return_reference_var_names, inplace
+        What to return.
+
+    Returns
+    -------
+    The reference's genes with `return_reference_var_names`, or a copy of `adata` with `inplace=False`.
     """
-    genes = pd.Index(_read_reference(reference_model).genes)
+    saved = _read_reference(reference_model)
     if return_reference_var_names:
-        return genes
-    align_genes(genes, adata.var_names)
+        return pd.Index(saved.genes)
+    model = _storage.rebuild(cls, saved, None)
+    model.module.load_state_dict(saved.state)
+    model.read(adata, counts_only=True)
     return None if inplace else adata.copy()
 
 
-def _read_reference(reference: str | os.PathLike | RegisteredModel) -> _storage.Saved:
-    if isinstance(reference, RegisteredModel):
-        return deepcopy(reference._snapshot())
+def _read_reference(reference: str | os.PathLike | BaseModelClass) -> _storage.Saved:
+    if hasattr(reference, "registration"):
+        return deepcopy(_storage.snapshot(reference))
     if not isinstance(reference, str | os.PathLike):
         raise TypeError(f"`reference_model` must be a model or its folder, not a {type(reference).__name__}.")
     return _storage.read(reference)

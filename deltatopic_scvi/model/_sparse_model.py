@@ -1,118 +1,199 @@
 """What BALSAM and DeltaTopic share: sparse loadings, and gene calls with an error rate."""
 
+from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-import torch
-from anndata import AnnData
 
-from .._checks import require_choice, require_count, require_positive
-from ..calls import calibrate, q_values
-from ..data import Cells
-from ..module import SparseTopicModule
-from ._prior import inclusion_priors
-from ._ranking import top_genes
-from ._topic_model import TopicModel
+from .._checks import require_choice, require_positive
+from .._keys import loadings_key
+from ..data import Data
+from ..nn import DEFAULT_INCLUSION_PRIOR, DEFAULT_PROPORTION_PRIOR, Modality, SparseDecoder, SpikeSlab
+from ..posterior import GeneCalls
+from ..stats import q_values, top_genes
+from ._base import TopicModel
+from ._prior import seeds_from
 
 
 class SparseTopicModel(TopicModel):
     """A topic model with spike-and-slab loadings.
 
     A loading is the natural-log fold change of a gene's frequency in a cell made of one topic alone, against the
-    gene's level in the topics where it is off. `component` is DeltaTopic's `"rho"` or `"delta"`; BALSAM has only
-    `"beta"` and needs none.
+    gene's level in the topics where it is off.
     """
 
-    module: SparseTopicModule
-    _module_cls: ClassVar[type[SparseTopicModule]]
+    _design: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """The components that sum into each layer of the main modality. Any other layer has one, β."""
 
     def __init__(
         self,
-        adata: AnnData | None,
-        registry: dict[str, Any] | None,
-        n_topics: int,
-        inclusion_prior: float | pd.DataFrame,
-        slab_variance: float,
-        n_hidden: int,
-        **module_kwargs: Any,
+        adata: Data | None = None,
+        n_topics: int | None = None,
+        inclusion_prior: float | pd.DataFrame = DEFAULT_INCLUSION_PRIOR,
+        slab_variance: float = 1.0,
+        *,
+        proportion_prior: str = DEFAULT_PROPORTION_PRIOR,
+        n_hidden: int = 128,
+        registry: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(adata, registry, n_topics)
+        self._build(
+            self._sparse_modalities(n_topics, inclusion_prior, slab_variance),
+            n_topics,
+            n_hidden,
+            proportion_prior,
+        )
+        self.init_params_ = self._get_init_params(locals())
+
+    def _sparse_modalities(
+        self,
+        n_topics: int | None,
+        inclusion_prior: float | pd.DataFrame,
+        slab_variance: float,
+        *,
+        shared_bias: bool = False,
+    ) -> dict[str, Modality]:
         require_positive("slab_variance", slab_variance)
-        require_count("n_hidden", n_hidden)
-        priors, self.topics = inclusion_priors(
-            inclusion_prior, self.genes, int(n_topics), self._module_cls.components()
-        )
-        self.module = self._module_cls(
-            priors,
-            slab_variance=float(slab_variance),
-            n_batches=self.summary_stats.n_batch,
-            n_hidden=int(n_hidden),
-            **module_kwargs,
-        )
+        known, seeds, modalities = self.registration, None, {}
+        if isinstance(inclusion_prior, pd.DataFrame):
+            seeds, self.topic_names_ = seeds_from(inclusion_prior, known.features(), n_topics)
+            inclusion_prior = DEFAULT_INCLUSION_PRIOR
+        require_positive("inclusion_prior", inclusion_prior, at_most=1)
+        for name in known.modalities:
+            is_main = name == known.modalities[0]
+            modalities[name] = Modality(
+                len(known.features(name)),
+                self._design if is_main and self._design else dict.fromkeys(known.layers_of(name), ("beta",)),
+                shared_bias=shared_bias,
+                inclusion_prior=float(inclusion_prior),
+                seeds=seeds if is_main else None,
+                slab_variance=float(slab_variance),
+            )
+        return modalities
 
-    def _summarise_genes(self, cells: Cells) -> dict[str, torch.Tensor]:
-        return calibrate(self.module, cells)
-
-    def _component(self, component: str | None) -> str:
-        components = self.module.components()
+    def _locate(self, component: str | None, modality: str | None) -> tuple[str, str]:
+        modality = self.registration.modality(modality)
+        components = self.module.spec.modalities[modality].components
         if component is None and len(components) == 1:
-            return components[0]
+            component = components[0]
         require_choice("component", component, components)
-        return str(component)
+        return modality, str(component)
 
-    def get_loadings(self, component: str | None = None, *, calibrated: bool = True) -> pd.DataFrame:
-        """Genes x topics: the posterior mean loadings, as natural-log fold changes.
+    def _calls(self, component: str | None, modality: str | None) -> GeneCalls:
+        modality, component = self._locate(component, modality)
+        return self._results().calls[modality][component]
 
-        With `calibrated=False` they are the variational means, which the decoder uses.
-        """
-        name = self._component(component)
-        if calibrated:
-            return self._table(self._gene_results()[f"{name}_effect"])
-        self._require_trained()
-        return self._table(self.module.loadings[name](sample=False)[0])
+    def _variational(self, component: str | None, modality: str | None) -> SpikeSlab:
+        modality, component = self._locate(component, modality)
+        decoder = self.module.decoders[modality]
+        assert isinstance(decoder, SparseDecoder)
+        return decoder.loadings[component]
 
-    def get_inclusion_probabilities(
-        self, component: str | None = None, *, calibrated: bool = True
+    def get_loadings(
+        self, component: str | None = None, *, calibrated: bool = True, modality: str | None = None
     ) -> pd.DataFrame:
-        """Genes x topics: the probability that each loading is not zero.
+        """How much each topic raises or lowers each gene.
 
-        With `calibrated=False` they are the variational probabilities, which are overconfident.
-        """
-        name = self._component(component)
-        if calibrated:
-            return self._table(self._gene_results()[f"{name}_pip"])
-        self._require_trained()
-        return self._table(self.module.loadings[name].logit.sigmoid())
-
-    def get_top_genes(
-        self, component: str | None = None, n_genes: int = 10, *, direction: str = "up"
-    ) -> pd.DataFrame:
-        """Ranks x topics: the names of the genes with the largest loadings.
-
-        `direction` is `"up"`, `"down"` for the most negative, or `"both"` to rank by size. A topic that no cell uses
-        still has a ranking, so take genes to publish from `get_gene_table`.
-        """
-        return top_genes(self.get_loadings(component), n_genes, direction)
-
-    def get_gene_table(self, component: str | None = None, fdr: float = 0.05) -> pd.DataFrame:
-        """One row a discovery, of either sign, with the false discovery rate held over the whole table.
+        Parameters
+        ----------
+        component
+            DeltaTopic's `"rho"` or `"delta"`. BALSAM, and any further modality, has only `"beta"` and needs none.
+        calibrated
+            With False, the variational means, which the decoder uses.
+        modality
+            Of a MuData; by default the RNA.
 
         Returns
         -------
-        `topic`, `gene`, the loading's posterior mean `effect` and its `sd` (natural-log fold change), its
-        inclusion probability `pip`, and `qvalue`, the lowest `fdr` at which it is listed. Within a topic, the
-        largest effects come first.
+        Genes x topics: the posterior mean loadings, as natural-log fold changes.
+        """
+        values = (
+            self._calls(component, modality).effect
+            if calibrated
+            else self._variational(component, modality)()[0]
+        )
+        return self._loadings_table(values, modality)
+
+    def get_inclusion_probabilities(
+        self, component: str | None = None, *, calibrated: bool = True, modality: str | None = None
+    ) -> pd.DataFrame:
+        """How sure it is that each topic changes each gene.
+
+        Parameters
+        ----------
+        component, modality
+            As in `get_loadings`.
+        calibrated
+            With False, the variational probabilities, which are overconfident.
+
+        Returns
+        -------
+        Genes x topics: the probability that each loading is not zero.
+        """
+        values = (
+            self._calls(component, modality).pip
+            if calibrated
+            else self._variational(component, modality).logit.sigmoid()
+        )
+        return self._table(values, modality)
+
+    def get_top_genes(
+        self,
+        component: str | int | None = None,
+        n_genes: int = 10,
+        *,
+        direction: str = "up",
+        modality: str | None = None,
+    ) -> pd.DataFrame:
+        """The genes with the largest loadings. Take genes to publish from `get_gene_table`, which has an error rate.
+
+        Parameters
+        ----------
+        component, modality
+            As in `get_loadings`.
+        n_genes
+            How many for each topic. Where no component is needed it may come first: `get_top_genes(20)`.
+        direction
+            `"up"`, `"down"` for the most negative, or `"both"` to rank by size.
+
+        Returns
+        -------
+        Ranks x topics: the genes' names. An empty topic has none.
+        """
+        if isinstance(component, int | Integral):
+            component, n_genes = None, int(component)
+        return top_genes(self.get_loadings(component, modality=modality), n_genes, direction)
+
+    def get_gene_table(
+        self, component: str | None = None, fdr: float = 0.05, *, modality: str | None = None
+    ) -> pd.DataFrame:
+        """The genes that each topic changes, with the false discovery rate held over the whole table.
+
+        Parameters
+        ----------
+        component, modality
+            As in `get_loadings`.
+        fdr
+            The false discovery rate.
+
+        Returns
+        -------
+        One row per discovery, of either sign: `topic`, `gene`, the loading's posterior mean `effect` and its `sd`
+        (natural-log fold change), its inclusion probability `pip`, and `qvalue`, the lowest `fdr` at which it is
+        listed. Within a topic, the largest effects come first.
         """
         require_positive("fdr", fdr, at_most=1)
-        results, component = self._gene_results(), self._component(component)
-        columns = {name: results[f"{component}_{name}"].numpy() for name in ("effect", "sd", "pip")}
+        calls, places = self._calls(component, modality), self.module.columns.cpu().numpy()
+        columns = {"effect": calls.effect.numpy(), "sd": calls.sd.numpy(), "pip": calls.pip.numpy()}
         columns["qvalue"] = q_values(columns["pip"])
         genes, topics = np.nonzero(columns["qvalue"] <= fdr)
-        order = np.lexsort((-np.abs(columns["effect"][genes, topics]), topics))
+        order = np.lexsort((-np.abs(columns["effect"][genes, topics]), places[topics]))
         genes, topics = genes[order], topics[order]
-        labels = {"topic": np.array(self.topics, dtype=object)[topics], "gene": self.get_var_names()[genes]}
+        names = self.registration.features(modality).index.to_numpy(object)
+        labels = {"topic": np.array(self.topics, dtype=object)[places[topics]], "gene": names[genes]}
         return pd.DataFrame(labels | {name: values[genes, topics] for name, values in columns.items()})
 
-    def _gene_tables(self) -> dict[str, pd.DataFrame]:
-        return {component: self.get_loadings(component) for component in self.module.components()}
+    def _feature_tables(self, modality: str) -> dict[str, pd.DataFrame]:
+        components = self.module.spec.modalities[modality].components
+        return {loadings_key(name): self.get_loadings(name, modality=modality) for name in components}

@@ -6,20 +6,30 @@ to no version of pandas or numpy.
 
 import os
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import anndata
+import mudata
 import numpy as np
 import pandas as pd
 import torch
 
-from ..train._files import load_tensors
-from ..train._files import replacing as replacing
+from .._checks import require_new
+from .._files import load_tensors, replacing
+from ..data import Data
+from ..posterior import Results
+from ._migration import MIGRATIONS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_FILE = "model.pt"
-DATA_FILE = "adata.h5ad"
+DATA_FILE, MUDATA_FILE = "adata.h5ad", "mdata.h5mu"
+
+_ATTRIBUTES = (
+    "init_params_", "registry_", "is_trained_", "history_", "train_indices_", "validation_indices_",
+    "test_indices_", "topic_names_", "stability_", "reference_sizes_", "results_",
+)  # fmt: skip
 
 _KIND = "__kind__"
 
@@ -30,12 +40,139 @@ class Saved(NamedTuple):
     state: dict[str, torch.Tensor]
     genes: list[str]
     attributes: dict[str, Any]
+    with_data: bool
+    """False if the data beside the file was left there by a model that this one replaced."""
 
 
-def locate(folder: str | os.PathLike, prefix: str | None = None) -> tuple[Path, Path]:
-    """Where a saved model and its data lie."""
-    start = Path(folder).expanduser()
-    return start / f"{prefix or ''}{MODEL_FILE}", start / f"{prefix or ''}{DATA_FILE}"
+def save(
+    self: Any,
+    dir_path: str | os.PathLike,
+    prefix: str | None = None,
+    overwrite: bool = False,
+    save_anndata: bool = False,
+    save_kwargs: dict[str, Any] | None = None,
+    **anndata_write_kwargs: Any,
+) -> None:
+    """Save the model to `model.pt` in a folder. A save that fails leaves an earlier one as it was.
+
+    Parameters
+    ----------
+    dir_path
+        The folder, which is created.
+    prefix
+        Text to put before the file names, to keep several models in one folder.
+    overwrite
+        Whether to replace a model saved there before. Data saved with that one stays, and `load` ignores it.
+    save_anndata
+        Whether to save the data too, as `adata.h5ad`, which `load` then finds.
+    save_kwargs, anndata_write_kwargs
+        Passed to `torch.save` and `anndata.io.write_h5ad`.
+    """
+    path, *data_paths = locate(dir_path, prefix)
+    data = self.data() if save_anndata else None
+    data_path = data_paths[isinstance(data, mudata.MuData)]
+    for target in [path, data_path][: 1 + save_anndata]:
+        require_new(target, overwrite)
+    with_data = save_anndata or not (path.exists() and any(target.exists() for target in data_paths))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial_model:
+        write(partial_model, snapshot(self)._replace(with_data=with_data), **(save_kwargs or {}))
+        if data is not None:
+            with replacing(data_path) as partial_data:
+                # The methods of these names would tie backed data to the temporary file.
+                writer = anndata.io.write_h5ad if isinstance(data, anndata.AnnData) else mudata.write_h5mu
+                writer(partial_data, data, **anndata_write_kwargs)
+
+
+def load(
+    cls: Any,
+    dir_path: str | os.PathLike,
+    adata: Data | None = None,
+    accelerator: str = "auto",
+    device: int | str = "auto",
+    prefix: str | None = None,
+) -> Any:
+    """Load a saved model. No code in the file is run. `TopicModel.load` opens a model of any class.
+
+    Parameters
+    ----------
+    dir_path
+        The folder given to `save`.
+    adata
+        The data to attach; its genes are matched by name. By default the data saved with the model, if any.
+        Without data, loadings and gene tables work, and the other getters take `adata`. `False` attaches none.
+    accelerator, device
+        Where to put the model: `"cpu"`, `"gpu"` or `"auto"`, and which card.
+    prefix
+        The one given to `save`.
+
+    Returns
+    -------
+    The model.
+    """
+    saved = read(dir_path, prefix)
+    data_path = locate(dir_path, prefix)[
+        1 + (saved.attributes["registry_"]["setup_method_name"] == "setup_mudata")
+    ]
+    if adata is None and saved.with_data and data_path.exists():
+        adata = read_data(data_path)
+    model = rebuild(cls, saved, None if adata is False else adata)
+    model.module.load_state_dict(saved.state)
+    model.to_device(pick_device(accelerator, device))
+    if model.adata is not None:
+        model.read()  # which refuses data that lacks too much
+    return model
+
+
+def snapshot(model: Any) -> Saved:
+    """All that `rebuild` needs. It shares memory with the model."""
+    attributes = {name: getattr(model, name) for name in _ATTRIBUTES}
+    attributes["results_"] = model.results_ and asdict(model.results_)
+    return Saved(model.module.state_dict(), list(model.get_var_names()), attributes, with_data=False)
+
+
+def rebuild(cls: Any, saved: Saved, data: Data | None, **transfer_kwargs: Any) -> Any:
+    """A model of `cls` or a subclass with the saved settings and results, but not yet the weights."""
+    attributes = dict(saved.attributes)
+    registry, candidates = attributes.pop("registry_"), [cls]
+    for candidate in candidates:
+        candidates += candidate.__subclasses__()
+    found = next(
+        (candidate for candidate in candidates if candidate.__name__ == registry["model_name"]), None
+    )
+    if found is None:
+        raise ValueError(
+            f"This is a {registry['model_name']} model, not {cls.__name__}. Load it with that class."
+        )
+    if data is not None:
+        setup = getattr(found, registry["setup_method_name"])
+        setup(data, **registry["setup_args"], source_registry=registry, **transfer_kwargs)
+    model = found(data, registry=registry, **attributes["init_params_"]["non_kwargs"])
+    attributes["results_"] = attributes["results_"] and Results.from_dict(attributes["results_"])
+    for name in attributes.keys() & _ATTRIBUTES:
+        setattr(model, name, attributes[name])
+    model.module.eval()
+    return model
+
+
+def pick_device(accelerator: str, device: int | str) -> torch.device:
+    """The device that scvi's two arguments name. As in Lightning, `"gpu"` is a CUDA card or a Mac's."""
+    if accelerator == "auto":
+        accelerator = "cuda" if torch.cuda.is_available() else "cpu"
+    if accelerator == "gpu" and not torch.cuda.is_available() and torch.backends.mps.is_available():
+        accelerator = "mps"
+    if accelerator not in ("gpu", "cuda"):
+        return torch.device(accelerator)
+    if not torch.cuda.is_available():
+        raise ValueError("There is no CUDA GPU here. Load with `accelerator='cpu'`.")
+    return torch.device("cuda", torch.cuda.current_device() if device == "auto" else int(device))
+
+
+def locate(folder: str | os.PathLike, prefix: str | None = None) -> list[Path]:
+    """Where a saved model, its AnnData and its MuData lie."""
+    return [
+        Path(folder).expanduser() / f"{prefix or ''}{name}" for name in (MODEL_FILE, DATA_FILE, MUDATA_FILE)
+    ]
 
 
 def write(path: Path, saved: Saved, **save_kwargs: Any) -> None:
@@ -44,6 +181,7 @@ def write(path: Path, saved: Saved, **save_kwargs: Any) -> None:
         "format_version": FORMAT_VERSION,
         "model_state_dict": {name: tensor.cpu() for name, tensor in saved.state.items()},
         "var_names": saved.genes,
+        "with_data": saved.with_data,
         "attr_dict": _to_plain(saved.attributes),
     }
     with path.open("wb") as file:
@@ -76,15 +214,18 @@ def read(folder: str | os.PathLike, prefix: str | None = None) -> Saved:
             "newer deltatopic_scvi: upgrade the package."
         )
     try:
-        return Saved(contents["model_state_dict"], contents["var_names"], _from_plain(contents["attr_dict"]))
+        contents["attr_dict"] = _from_plain(contents["attr_dict"])
+        for older in range(version, FORMAT_VERSION):
+            contents = MIGRATIONS[older](contents)
+        return Saved(*(contents[key] for key in ("model_state_dict", "var_names", "attr_dict", "with_data")))
     except KeyError as error:
         raise ValueError(f"{path} is damaged: it lacks {error}. Copy or download it again.") from error
 
 
-def read_data(path: Path) -> anndata.AnnData:
+def read_data(path: Path) -> Data:
     """Read the data that was saved beside a model."""
     try:
-        return anndata.read_h5ad(path)
+        return mudata.read_h5mu(path) if path.suffix == ".h5mu" else anndata.read_h5ad(path)
     except MemoryError:
         raise
     except Exception as error:  # h5py and anndata have many kinds for a file that they can't make out
@@ -123,6 +264,8 @@ def _to_plain(value: Any) -> Any:
 
 
 def _from_plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_from_plain(item) for item in value]
     if not isinstance(value, dict):
         return value
     if value.get(_KIND) == "frame":

@@ -1,19 +1,6 @@
-"""The models as torch modules."""
+"""The torch module that every model builds from its spec."""
 
-from ._noise_fit import finish_fit
-from ._noisy_clusters import ClusterModule, ConditionModule
-from ._noisy_topic import NoisyTopicModule
-from ._sparse_topic import BALSAMModule, DeltaTopicModule, SparseTopicModule
-from ._topic import ClusterCounts, TopicModule
+from ._module import TopicModule
+from ._overlap import check_overlap
 
-__all__ = [
-    "BALSAMModule",
-    "ClusterCounts",
-    "ClusterModule",
-    "ConditionModule",
-    "DeltaTopicModule",
-    "NoisyTopicModule",
-    "SparseTopicModule",
-    "TopicModule",
-    "finish_fit",
-]
+__all__ = ["TopicModule", "check_overlap"]

@@ -1,7 +1,34 @@
-"""The networks and priors that the modules are made of."""
+"""The parts that a module is made of: the encoder, the prior on proportions, and a decoder per likelihood."""
 
+from ._decoder import ClusterCounts, Decoder, Weights
 from ._encoder import Branch, Encoder
-from ._named import Named
+from ._noisy_decoder import NoisyDecoder
+from ._proportion_priors import DEFAULT_PROPORTION_PRIOR, PROPORTION_PRIORS, ProportionPrior, proportion_prior
+from ._sparse_decoder import SparseDecoder
+from ._spec import DEFAULT_INCLUSION_PRIOR, MAX_TOPICS, Modality, Spec
 from ._spike_slab import SpikeSlab
+from ._typed_dict import TypedModuleDict
 
-__all__ = ["Branch", "Encoder", "Named", "SpikeSlab"]
+DECODERS: dict[str, type[Decoder]] = {"dirichlet-multinomial": SparseDecoder, "gamma-poisson": NoisyDecoder}
+"""By `Modality.likelihood`."""
+
+__all__ = [
+    "DECODERS",
+    "DEFAULT_INCLUSION_PRIOR",
+    "DEFAULT_PROPORTION_PRIOR",
+    "MAX_TOPICS",
+    "PROPORTION_PRIORS",
+    "Branch",
+    "ClusterCounts",
+    "Decoder",
+    "Encoder",
+    "Modality",
+    "NoisyDecoder",
+    "ProportionPrior",
+    "SparseDecoder",
+    "Spec",
+    "SpikeSlab",
+    "TypedModuleDict",
+    "Weights",
+    "proportion_prior",
+]

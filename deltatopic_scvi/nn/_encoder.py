@@ -1,15 +1,21 @@
 """From a cell's counts to the posterior of its topic logits."""
 
-from collections.abc import Iterable
+from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import nn
+from torch.nn.functional import embedding
 
-from ..data import Tensors
-from ..kernels import SparseCounts, log_normalise, project
-from ._named import Named
+from ..data import Minibatch
+from ..kernels import SparseCounts, log_normalise, project, to_device
+from ._spec import Spec
+from ._typed_dict import TypedModuleDict
 
 _MAX_LOG_SD = 2.0
+_WIDTH_STEP = 64
+_RIDGE = 0.01
+"""As a share of the features' mean variance, in the regression of missing layers on the others."""
 
 
 class Branch(nn.Module):
@@ -27,7 +33,7 @@ class Branch(nn.Module):
         self.register_buffer("depth", torch.tensor(1000.0))
         self.register_buffer("centre", torch.zeros(n_genes))
         self.register_buffer("gain", torch.full((width,), 1 / n_genes))
-        self.table = nn.Parameter(torch.randn(n_genes, width))
+        self.table = nn.Parameter(torch.zeros(n_genes, width))
 
     def forward(self, counts: SparseCounts, measured: torch.Tensor) -> torch.Tensor:
         """Cells x width. Missing genes and empty cells count as average, not as silent."""
@@ -40,37 +46,81 @@ class Branch(nn.Module):
 
 
 class Encoder(nn.Module):
-    """One branch a layer, fused into one Gaussian by a linear map plus a small network."""
+    """One branch per layer, fused into one Gaussian by a linear map plus a small network.
 
-    def __init__(
-        self, layers: Iterable[str], n_genes: int, n_topics: int, n_batches: int, n_hidden: int
-    ) -> None:
+    A layer that a cell lacks gets the features that its other layers predict, so that the network meets
+    nothing unfamiliar, and training pays nothing for it.
+    """
+
+    topic_axes: ClassVar = dict.fromkeys(("linear.weight", "linear.bias", "output.weight"), 0)
+
+    covariance: torch.Tensor
+    """Of the branches' features, among cells that have every layer."""
+
+    def __init__(self, spec: Spec, n_topics: int, width: int | None = None) -> None:
         super().__init__()
-        self.width = 64 * -(-n_topics // 64)
-        self.branches = Named[Branch]({layer: Branch(n_genes, self.width) for layer in layers})
+        self.width = width or _WIDTH_STEP * -(-n_topics // _WIDTH_STEP)
+        self.branches = TypedModuleDict[Branch](
+            {layer: Branch(n_features, self.width) for layer, n_features in spec.n_features.items()}
+        )
         n_features = self.width * len(self.branches)
-        self.batch_shifts = nn.Parameter(torch.zeros(n_batches, n_features))
-        self.linear = nn.Linear(n_features, 2 * n_topics)
-        self.hidden = nn.Linear(n_features, n_hidden)
-        self.output = nn.Linear(n_hidden, 2 * n_topics, bias=False)
+        self.register_buffer("covariance", torch.zeros(n_features, n_features))
+        self.batch_shifts = nn.Parameter(torch.zeros(spec.n_batches, n_features))
+        self.covariate_shifts = nn.Parameter(
+            torch.zeros(spec.n_covariates, n_features), spec.n_covariates > 0
+        )
+        self.linear = _zero_linear(n_features, 2 * n_topics)
+        self.hidden = _zero_linear(n_features, spec.n_hidden)
+        self.output = _zero_linear(spec.n_hidden, 2 * n_topics, bias=False)
 
-    def features(self, tensors: Tensors) -> torch.Tensor:
-        """The branches side by side, before the batch is removed."""
-        return torch.cat(
-            [
-                branch(tensors["counts"][layer], tensors["measured"])
-                for layer, branch in self.branches.items()
-            ],
-            1,
+    def features(self, cells: Minibatch) -> torch.Tensor:
+        """The branches side by side, before batch and covariates are removed."""
+        parts = [
+            branch(cells.counts[layer], cells.measured[layer]) for layer, branch in self.branches.items()
+        ]
+        features, has = torch.cat(parts, 1), cells.has_layers(self.branches)
+        partial = has.any(1) & ~has.all(1)
+        for pattern in np.unique(has[partial], axis=0) if partial.any() else ():
+            seen, rows = (
+                to_device(torch.from_numpy(mask), features.device).to(features.dtype)
+                for mask in (pattern.repeat(self.width), (has == pattern).all(1))
+            )
+            ridge = (_RIDGE * self.covariance.diagonal().mean() + 1e-12).expand(len(seen)).diag()
+            known = seen[:, None] * self.covariance
+            slopes = torch.linalg.solve_ex(known * seen + ridge, known * (1 - seen))[0]
+            features = features + (features * rows[:, None]) @ slopes
+        return features
+
+    @torch.no_grad()
+    def relate_layers(self, cells: Minibatch) -> None:
+        """Learn from the cells that have every layer how one predicts another."""
+        if len(self.branches) > 1 and (complete := cells.has_layers(self.branches).all(1)).any():
+            features = self.features(cells if complete.all() else cells.take(np.flatnonzero(complete)))
+            self.covariance.copy_(features.T @ features / len(features))
+
+    def corrected(self, features: torch.Tensor, cells: Minibatch) -> torch.Tensor:
+        """The features without what the cells' batches and covariates add."""
+        features = features - embedding(cells.batch, self.batch_shifts)
+        return (
+            features - cells.covariates.to(features) @ self.covariate_shifts
+            if cells.covariates.shape[1]
+            else features
         )
 
-    def head(self, features: torch.Tensor, batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def head(self, corrected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The mean and the standard deviation of the logits."""
-        features = features - self.batch_shifts.index_select(0, batch)
-        out = self.linear(features) + self.output(self.hidden(features).relu())
+        out = self.linear(corrected) + self.output(self.hidden(corrected).relu())
         mean, log_sd = out.to(self.batch_shifts.dtype).chunk(2, dim=1)
         return mean, log_sd.clamp_max(_MAX_LOG_SD).exp()
 
-    def forward(self, tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, cells: Minibatch) -> tuple[torch.Tensor, torch.Tensor]:
         """The mean and the standard deviation of each cell's logits."""
-        return self.head(self.features(tensors), tensors["batch"])
+        return self.head(self.corrected(self.features(cells), cells))
+
+
+def _zero_linear(n_in: int, n_out: int, *, bias: bool = True) -> nn.Linear:
+    """The start sets the weights from the fit's own seed, so torch's global generator is left alone."""
+    linear = nn.utils.skip_init(nn.Linear, n_in, n_out, bias=bias)
+    for parameter in linear.parameters():
+        nn.init.zeros_(parameter)
+    return linear

@@ -1,5 +1,7 @@
 """A genes x topics matrix of loadings with a spike-and-slab prior."""
 
+from typing import ClassVar
+
 import torch
 from torch import nn
 
@@ -11,6 +13,8 @@ _MAX_PRIOR_LOGIT = 14.0
 
 class SpikeSlab(nn.Module):
     """Each loading is on with its prior probability and then normal, or else zero; so is its posterior."""
+
+    topic_axes: ClassVar = dict.fromkeys(("prior_logit", "logit", "mean", "log_variance"), 1)
 
     prior_logit: torch.Tensor
     _noise: torch.Tensor
@@ -27,10 +31,12 @@ class SpikeSlab(nn.Module):
         noise = torch.randn(self.mean.numel() + 2**16, generator=torch.Generator().manual_seed(0))
         self.register_buffer("_noise", noise, persistent=False)
 
-    def forward(self, *, sample: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """A draw of the loadings, or else their mean, and their KL divergence from the prior."""
-        if sample:
-            first = int(torch.randint(len(self._noise) - self.mean.numel(), (), device="cpu"))
+    def forward(self, generator: torch.Generator | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        """A draw of the loadings with a `generator`, or else their mean, and their KL divergence from the prior."""
+        if generator is not None:
+            first = int(
+                torch.randint(len(self._noise) - self.mean.numel(), (), generator=generator, device="cpu")
+            )
             noise = self._noise[first : first + self.mean.numel()].view_as(self.mean)
         else:
             noise = torch.zeros_like(self.mean)

@@ -12,7 +12,7 @@ from matplotlib.patheffects import withStroke
 from .._checks import some
 from .._inputs import as_loadings, numeric_table, pick_topics, stored_table, topics_with_genes
 from .._keys import DISPERSIONS, MEANS, TOPICS
-from ..tl._noise import dispersion_trend
+from ..stats import dispersion_trend
 from ._axes import name_points, new_axes, plain, side_legend
 from ._palette import Palette, colors_for
 

@@ -217,7 +217,7 @@ class Report:
         adata, theta = self._adata, as_proportions(self._adata)
         arguments = self._model.registry["setup_args"]
         batch_keys = [key for key in [arguments["batch_key"]] if key is not None]
-        layers = _keys.registered_layers(arguments)
+        layers = self._model.count_layers
         summary = tl.topic_summary(
             adata, batch_keys, groupby=self._cell_types(), sample_key=self._sample_key, layers=layers
         )

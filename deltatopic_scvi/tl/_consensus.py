@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 from tqdm import tqdm
 
-from ._alignment import STABLE, Fits
-from ._refit import as_seeds, check_model_class, stopped_by_ctrl_c, training_arguments
+from .._checks import stopped_by_ctrl_c
+from ..stats import STABLE, Fits
+from ._refit import as_seeds, check_model_class, training_arguments
 
 _MAX_CELLS = 16_384
 _MIN_FITS, _FITS_TO_CHECK_AT, _MAX_FITS = 3, (10, 20, 40), 80
@@ -66,19 +66,16 @@ def consensus(
         for seed in listed:
             model = model_class(adata, **model_kwargs)
             with stopped_by_ctrl_c(model):
-                model.train(seed=seed, **{"tolerance": _SINGLE_FIT_TOLERANCE} | arguments)
+                model.train(seed=seed, **{"tolerance": _SINGLE_FIT_TOLERANCE} | arguments | {"finish": False})
+            model_kwargs["n_topics"] = model.n_topics  # the first fit's, if it came from the data
             proportions.append(model.get_latent_representation(indices=rows))
             bar.update()
             if seeds is None and len(proportions) in _FITS_TO_CHECK_AT and _are_enough(proportions):
                 bar.total = len(proportions)
                 break
-    fits = Fits(np.stack(proportions))
     with stopped_by_ctrl_c(model):
-        model.train_to_proportions(fits.average(), rows, seed=seed, **arguments)
-    single, stability = fits.agreement(model.get_latent_representation(indices=rows))
-    model.stability_ = pd.DataFrame(
-        {"stability": stability, "seed_correlation": single}, model.topics, dtype=float
-    )
+        model.train_to_proportions(Fits(np.stack(proportions)).average(), rows, seed=seed, **arguments)
+    model.measure_stability(proportions, rows)
     return model
 
 

@@ -9,8 +9,8 @@ import pandas as pd
 from scipy import optimize, sparse, stats
 
 from .._compiled import numba_thread_limit
+from .._gene_sets import GeneSets, membership
 from .._inputs import Loadings, as_loadings, gene_expression, negligible_loading, topics_with_genes
-from ._gene_sets import GeneSets, membership
 from ._matched import matched_tails, strata_of
 from ._running_sum import MIN_PVALUE, N_PERMUTATIONS, Ranking, enrichment, null_scores, tail_probabilities
 

@@ -9,9 +9,7 @@ from anndata import AnnData
 from scipy import sparse
 from scipy.special import xlogy
 
-from .._keys import registered_layers
-
-_N_FOLDS = 6  # models refuse data that lacks over a fifth of their genes
+_N_FOLDS = 6  # so that the genes that are seen still tell the topics
 _MIN_GENES = 2 * _N_FOLDS
 _MIN_CELLS = 20
 _TEST_SHARE, _MAX_TEST_CELLS = 0.1, 2000
@@ -25,9 +23,9 @@ class HeldOut:
     molecules share their noise with those that are seen.
     """
 
-    def __init__(self, adata: AnnData, setup_args: dict[str, Any], seed: int) -> None:
+    def __init__(self, adata: AnnData, model: Any, seed: int) -> None:
         # Genes are matched by name, so one whose name repeats can't be hidden alone.
-        genes = np.flatnonzero(~adata.var_names.duplicated(keep=False))
+        genes = np.flatnonzero(~adata.var_names.duplicated(keep=False) & adata.var_names.isin(model.genes))
         if adata.n_obs < _MIN_CELLS or len(genes) < _MIN_GENES:
             raise ValueError(
                 f"Scoring needs at least {_MIN_CELLS} cells and {_MIN_GENES} uniquely named genes, and there "
@@ -39,12 +37,14 @@ class HeldOut:
         )
         self.train_rows, self.test_rows = np.sort(train), np.sort(test)
         self._folds = [np.sort(fold) for fold in np.array_split(rng.permutation(genes), _N_FOLDS)]
-        self._layers = registered_layers(setup_args)
+        self._layers = model.count_layers
         self._test, others = (adata[np.sort(rows)].to_memory() for rows in (test, train[:_BASELINE_CELLS]))
         self._counts = {layer: _counts(self._test, layer) for layer in self._layers}
         self._baseline = np.zeros(len(test))
         for layer, counts in self._counts.items():
-            for cells, average in _batch_averages(self._test, others, layer, setup_args["batch_key"]):
+            for cells, average in _batch_averages(
+                self._test, others, layer, model.get_setup_arg("batch_key")
+            ):
                 for fold in self._folds:
                     self._baseline[cells] += _within_fold(counts[cells][:, fold], average[None, fold])
         self._molecules_a_cell = sum(counts[:, genes].sum() for counts in self._counts.values()) / len(test)

@@ -8,6 +8,7 @@ from anndata import AnnData
 from scipy import stats
 
 from .._checks import require_count
+from .._gene_sets import GeneSets, membership
 from .._inputs import (
     Loadings,
     as_loadings,
@@ -16,7 +17,6 @@ from .._inputs import (
     stored_components,
     topics_with_genes,
 )
-from ._gene_sets import GeneSets, membership
 
 _N_TOP = 50
 _ENOUGH_GENES = 15  # of the top ones, for a large set to name the topic; a marker list needs half of its own

@@ -1,8 +1,6 @@
 """What the tools that fit many models share."""
 
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -38,13 +36,3 @@ def training_arguments(train_kwargs: Mapping[str, Any] | None, *reserved: str) -
             f"`train_kwargs` can't set {taken}, which would have to differ between fits or is set here."
         )
     return {"enable_progress_bar": False, **(train_kwargs or {})}
-
-
-@contextmanager
-def stopped_by_ctrl_c(model: Any) -> Iterator[None]:
-    """`train` answers Ctrl-C with a half-trained model, which must not pass for a finished one."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Training was interrupted")
-        yield
-    if model.trainer.interrupted:
-        raise KeyboardInterrupt

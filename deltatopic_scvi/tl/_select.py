@@ -2,48 +2,22 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from tqdm import tqdm
 
+from .._checks import stopped_by_ctrl_c
 from ._held_out import HeldOut
-from ._refit import as_seeds, check_model_class, stopped_by_ctrl_c, training_arguments
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from ._refit import as_seeds, check_model_class, training_arguments
+from ._selection import TopicSelection
 
 _NEGLIGIBLE_SHARE = 0.01
 _NEGLIGIBLE_GAIN = 1e-3
 _CELL_ERRORS = 2
-
-
-@dataclass(frozen=True, repr=False)
-class TopicSelection:
-    """What :func:`select_n_topics` found."""
-
-    n_topics: int
-    """The recommended number of topics."""
-    inclusion_prior: float | None
-    """The best π at that number, if any were tried."""
-    table: pd.DataFrame
-    """One row a setting, with the mean `gain` over seeds, its standard error `se`, and `recommended`."""
-    fits: pd.DataFrame
-    """One row a fit, with its `seed` and `gain`."""
-
-    def __repr__(self) -> str:
-        prior = "" if self.inclusion_prior is None else f", inclusion_prior={self.inclusion_prior:g}"
-        return f"Recommended: n_topics={self.n_topics}{prior}\n{self.table.round(4).to_string(index=False)}"
-
-    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
-        """The same as `dt.pl.select_n_topics(result)`."""
-        from ..pl import select_n_topics
-
-        return select_n_topics(self, ax=ax)
 
 
 def select_n_topics(
@@ -60,7 +34,7 @@ def select_n_topics(
     """Fit a grid of topic counts, and recommend the smallest that predicts unseen molecules as well as any.
 
     A tenth of the cells, at most 2,000, is left out of training. A sixth of their genes at a time is hidden,
-    their topics are inferred from the rest, and the hidden molecules are predicted. The `gain` is in nats a
+    their topics are inferred from the rest, and the hidden molecules are predicted. The `gain` is in nats per
     molecule over the average cell of the same batch. The recommendation is the smallest number whose gain is
     within 1% of the best, or closer to it than other seeds or other test cells could tell apart.
 
@@ -83,6 +57,10 @@ def select_n_topics(
     **model_kwargs
         For every model.
 
+    Returns
+    -------
+    The recommended `n_topics`, a `table` of the settings, and every one of the `fits`.
+
     Examples
     --------
     >>> DeltaTopic.setup_anndata(adata)
@@ -103,8 +81,8 @@ def select_n_topics(
         raise ValueError("There is nothing to try: `n_topics` or `inclusion_prior` is empty.")
     # Building every model first finds a bad setting before any time is spent.
     for setting in settings:
-        setup_args = model_class(adata, **setting, **model_kwargs).registry["setup_args"]
-    held_out = HeldOut(adata, setup_args, seeds[0])
+        model = model_class(adata, **setting, **model_kwargs)
+    held_out = HeldOut(adata, model, seeds[0])
     # The test cells are no validation set, or early stopping would see them.
     split = {"external_indexing": [held_out.train_rows, held_out.train_rows[:0], held_out.test_rows]}
     fits, by_cell = [], []
@@ -113,7 +91,7 @@ def select_n_topics(
     ):
         model = model_class(adata, **setting, **model_kwargs)
         with stopped_by_ctrl_c(model):
-            model.train(seed=seed, datasplitter_kwargs=split, **arguments)
+            model.train(seed=seed, datasplitter_kwargs=split, **arguments | {"finish": False})
         by_cell.append(held_out.gains(model))
         fits.append(setting | {"seed": seed, "gain": by_cell[-1].mean()})
     return _recommend(pd.DataFrame(fits), pd.DataFrame(by_cell), list(grid))

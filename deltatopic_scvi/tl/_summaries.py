@@ -7,6 +7,7 @@ import pandas as pd
 from anndata import AnnData
 
 from .._checks import some
+from .._gene_sets import GeneSets, membership
 from .._inputs import (
     Labels,
     Loadings,
@@ -16,7 +17,6 @@ from .._inputs import (
     counted_groups,
     gene_expression,
 )
-from ._gene_sets import GeneSets, membership
 from ._matched import matched_sums, strata_of
 
 

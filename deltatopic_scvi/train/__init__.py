@@ -1,20 +1,18 @@
 """Fitting a module: the start from the data, minibatches, the training plan and the run."""
 
 from ._clustering import k_means, nearest
-from ._fit import TopicRunner, needs_validation
+from ._fit import keeping_the_model, prepare_run
 from ._imitate import start_from_proportions
-from ._minibatches import TopicSplitter
 from ._plan import TopicTrainingPlan
-from ._query import start_batches, with_more_batches
+from ._query import ReferenceSizes, adapt_to_query
 
 __all__ = [
-    "TopicRunner",
-    "TopicSplitter",
+    "ReferenceSizes",
     "TopicTrainingPlan",
+    "adapt_to_query",
     "k_means",
+    "keeping_the_model",
     "nearest",
-    "needs_validation",
-    "start_batches",
+    "prepare_run",
     "start_from_proportions",
-    "with_more_batches",
 ]

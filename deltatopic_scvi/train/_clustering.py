@@ -9,22 +9,29 @@ _CLEARLY_CLOSER = 0.95
 
 
 def cluster_across_batches(
-    points: torch.Tensor, batch: torch.Tensor, n_clusters: int, n_batches: int
+    points: torch.Tensor,
+    batch: torch.Tensor,
+    n_clusters: int,
+    n_batches: int,
+    generator: torch.Generator | None = None,
 ) -> torch.Tensor:
     """Cluster labels, after removing what each batch adds to its cells.
 
     A batch's mean also reflects which cells it holds, so the shifts are estimated again within clusters.
     """
     if n_batches == 1:
-        return cluster(points - points.mean(0), n_clusters)
+        return cluster(points - points.mean(0), n_clusters, generator)
 
     def refined(moved: torch.Tensor) -> torch.Tensor:
-        return moved - batch_shifts(moved, cluster(moved, n_clusters), batch, n_clusters, n_batches)[batch]
+        return (
+            moved
+            - batch_shifts(moved, cluster(moved, n_clusters, generator), batch, n_clusters, n_batches)[batch]
+        )
 
     centred, cautious = map(refined, _rough_corrections(points, batch, n_batches))
     # A batch of one type overlaps the others as well on a wrong type as on its own, so a tie goes to caution.
     clearly_closer = _gap(centred, batch) < _CLEARLY_CLOSER * _gap(cautious, batch)
-    return cluster(refined(centred if clearly_closer else cautious), n_clusters)
+    return cluster(refined(centred if clearly_closer else cautious), n_clusters, generator)
 
 
 def _rough_corrections(points: torch.Tensor, batch: torch.Tensor, n_batches: int) -> list[torch.Tensor]:
@@ -64,12 +71,12 @@ def batch_shifts(
     return torch.linalg.solve(information, residuals * batch_sizes[:, None])
 
 
-def cluster(points: torch.Tensor, n_clusters: int) -> torch.Tensor:
+def cluster(points: torch.Tensor, n_clusters: int, generator: torch.Generator | None) -> torch.Tensor:
     """K-means labels, largest cluster first.
 
     Plain k-means often splits one group and merges two others, so this finds too many and merges by Ward's rule.
     """
-    centres = k_means(points, min(_SPARE_CLUSTERS * n_clusters, len(points)))
+    centres = k_means(points, min(_SPARE_CLUSTERS * n_clusters, len(points)), generator)
     merged = _merge(*_means(points, nearest(points, centres), len(centres)), n_clusters)
     labels = nearest(points, _lloyd(points, merged, 8))
     return (
@@ -77,15 +84,15 @@ def cluster(points: torch.Tensor, n_clusters: int) -> torch.Tensor:
     )
 
 
-def k_means(points: torch.Tensor, n_centres: int) -> torch.Tensor:
+def k_means(points: torch.Tensor, n_centres: int, generator: torch.Generator | None) -> torch.Tensor:
     """Rough k-means centres."""
-    return _lloyd(points, _seed(points, n_centres), 5)
+    return _lloyd(points, _seed(points, n_centres, generator), 5)
 
 
 def _means(points: torch.Tensor, labels: torch.Tensor, n_groups: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Each group's mean, zero if it is empty, and its size."""
     sizes = torch.bincount(labels, minlength=n_groups).to(points.dtype)
-    sums = points.new_zeros(n_groups, points.shape[1]).index_add_(0, labels, points)
+    sums = points.new_zeros(n_groups, len(points)).scatter_(0, labels[None], 1) @ points
     return sums / sizes.clamp_min(1)[:, None], sizes
 
 
@@ -94,14 +101,16 @@ def nearest(points: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:
     return torch.addmm(-0.5 * centres.square().sum(1), points, centres.T).max(1).indices
 
 
-def _seed(points: torch.Tensor, n_centres: int) -> torch.Tensor:
+def _seed(points: torch.Tensor, n_centres: int, generator: torch.Generator | None) -> torch.Tensor:
     """K-means++, a few centres at a time."""
-    chosen = torch.randint(len(points), (1,))
+    chosen = torch.randint(len(points), (1,), generator=generator)
     centres = points[chosen]
     while len(centres) < n_centres:
         distances = (points - centres[nearest(points, centres)]).square().sum(1) + 1e-12
         chosen = torch.multinomial(
-            distances.cpu().square(), min(1 + len(centres) // 3, n_centres - len(centres))
+            distances.cpu().square(),
+            min(1 + len(centres) // 3, n_centres - len(centres)),
+            generator=generator,
         )
         centres = torch.cat([centres, points[chosen]])
     return centres

@@ -7,16 +7,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import scvi
 import torch
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from lightning.pytorch.loggers.logger import DummyLogger
-from scvi.train import TrainRunner
+from lightning.pytorch.trainer.states import TrainerStatus
+from scvi.train import TrainRunner, merge_kwargs
 
+from .._checks import require_count, require_positive
 from ._callbacks import EpochBar
 from ._minibatches import TopicSplitter
 from ._plan import TopicTrainingPlan
 from ._resume import ResumePoint, describe_run
 from ._signals import TERMINATED, Terminated, stopping_on_signals
+
+_EPOCH_LIMIT = 2000
+_VALIDATION_SHARE = 0.1
 
 # None of these is something that a user could act on.
 _NOISE = (
@@ -29,7 +35,57 @@ _NOISE = (
 )
 
 
-def needs_validation(plan_kwargs: dict[str, Any], trainer_kwargs: dict[str, Any]) -> bool:
+def prepare_run(
+    model: Any,
+    *,
+    max_epochs: int | None,
+    train_size: float | None,
+    validation_size: float | None,
+    batch_size: int | None,
+    early_stopping: bool | None,
+    datasplitter_kwargs: dict[str, Any],
+    plan_kwargs: dict[str, Any] | None,
+    seed: int | None,
+    tolerance: float,
+    **trainer_kwargs: Any,
+) -> "TopicRunner":
+    """Check the arguments of a model's `train`, and lay out the run."""
+    seed = (scvi.settings.seed or 0) if seed is None else seed
+    require_count("seed", seed, at_least=0)
+    require_count("max_epochs", _EPOCH_LIMIT if max_epochs is None else max_epochs)
+    require_count("batch_size", 1 if batch_size is None else batch_size)
+    require_positive("train_size", 1 if train_size is None else train_size, at_most=1)
+    require_positive("tolerance", tolerance)
+    plan_options = merge_kwargs(trainer_kwargs.pop("plan_config", None), plan_kwargs, name="plan")
+    trainer_kwargs = merge_kwargs(trainer_kwargs.pop("trainer_config", None), trainer_kwargs, name="trainer")
+    require_positive("lr", plan_options.get("lr", 1))
+
+    converge = max_epochs is None if early_stopping is None else early_stopping
+    if early_stopping is not False and any(key.startswith("early_stopping_") for key in trainer_kwargs):
+        trainer_kwargs["early_stopping"], converge = True, False
+    if train_size is None:
+        held_out = _VALIDATION_SHARE * _needs_validation(plan_options, trainer_kwargs)
+        train_size = 1 - (held_out if validation_size is None else validation_size)
+    splitter = TopicSplitter(
+        model.adata_manager,
+        model.read(),
+        batch_size=batch_size,
+        seed=int(seed),
+        train_size=train_size,
+        validation_size=validation_size,
+        **datasplitter_kwargs,
+    )
+    plan = TopicTrainingPlan(
+        model.module,
+        from_data=not model.is_trained,
+        tolerance=tolerance if converge else None,
+        reference=model.reference_sizes_,
+        **plan_options,
+    )
+    return TopicRunner(model, plan, splitter, max_epochs=max_epochs or _EPOCH_LIMIT, **trainer_kwargs)
+
+
+def _needs_validation(plan_kwargs: dict[str, Any], trainer_kwargs: dict[str, Any]) -> bool:
     """Whether an argument asks for scores on held-out cells."""
     watchers = [c for c in trainer_kwargs.get("callbacks") or [] if isinstance(c, EarlyStopping | Checkpoint)]
     return (
@@ -83,7 +139,7 @@ class TopicRunner(TrainRunner):
             self.trainer.callbacks.append(point)
             if point.path.exists():
                 point.check(model)
-                self.ckpt_path = point.path
+                self.ckpt_path, plan.resumes = point.path, True
 
     def __call__(self) -> None:
         """Train."""
@@ -94,7 +150,7 @@ class TopicRunner(TrainRunner):
         model.validation_indices = self.data_splitter.val_idx
         model.test_indices = self.data_splitter.test_idx
         try:
-            with _quietly(), stopping_on_signals(), torch.random.fork_rng([]):
+            with _quietly(), stopping_on_signals():
                 super().__call__()
         except KeyboardInterrupt as interruption:
             if plan.needs_start:
@@ -128,6 +184,22 @@ class TopicRunner(TrainRunner):
         launcher = self.trainer.strategy.launcher
         if launcher is None or not launcher.is_interactive_compatible:
             model.to_device(self.trainer.strategy.root_device)
+
+
+@contextmanager
+def keeping_the_model(model: Any) -> Iterator[None]:
+    """Around the last step of `train`: whatever stops it, the script goes on and can save the trained model."""
+    try:
+        with stopping_on_signals():
+            yield
+    except (KeyboardInterrupt, MemoryError, RuntimeError) as error:
+        cause = f"The gene results failed ({type(error).__name__}: {error})"
+        if isinstance(error, KeyboardInterrupt):
+            model.trainer.state.status = TrainerStatus.INTERRUPTED
+            cause = "Training was interrupted in its last step, the gene results"
+        warnings.warn(
+            f"{cause}. The model is trained and can be saved; `finish()` tries again.", stacklevel=4
+        )
 
 
 @contextmanager

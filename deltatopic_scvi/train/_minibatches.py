@@ -8,7 +8,7 @@ import torch
 from lightning import Trainer
 from scvi.dataloaders import DataSplitter
 
-from ..data import Cells, Rows, Tensors, move, take
+from ..data import Cells, Minibatch, Rows
 
 _BUFFER_CELLS = 16_384
 _RUN_CELLS = 128
@@ -23,7 +23,13 @@ class Minibatches:
     """
 
     def __init__(
-        self, cells: Cells, resident: Tensors | None, rows: Rows, batch_size: int, seed: int, trainer: Trainer
+        self,
+        cells: Cells,
+        resident: Minibatch | None,
+        rows: Rows,
+        batch_size: int,
+        seed: int,
+        trainer: Trainer,
     ) -> None:
         self._cells, self._resident, self._seed, self._trainer = cells, resident, seed, trainer
         self._rows = np.sort(rows)
@@ -41,19 +47,19 @@ class Minibatches:
     def __len__(self) -> int:
         return self._n_buffers * self._steps_a_buffer
 
-    def __iter__(self) -> Iterator[Tensors]:
+    def __iter__(self) -> Iterator[Minibatch]:
         rng = np.random.default_rng([self._seed, self._trainer.current_epoch])
         order = rng.permutation(self._rows) if self._resident is not None else self._runs_in_strata(rng)
         shares = np.array_split(order, self._n_buffers * self._trainer.world_size)
         for rows in shares[self._trainer.global_rank :: self._trainer.world_size]:
             yield from self._from_buffer(rows, rng)
 
-    def _from_buffer(self, rows: Rows, rng: np.random.Generator) -> Iterator[Tensors]:
+    def _from_buffer(self, rows: Rows, rng: np.random.Generator) -> Iterator[Minibatch]:
         buffer = self._resident
         if buffer is None:
             buffer, rows = self._cells.read(np.sort(rows)), rng.permutation(len(rows))
         for minibatch in np.array_split(rows, self._steps_a_buffer):
-            yield take(buffer, minibatch)
+            yield buffer.take(minibatch)
 
     def _runs_in_strata(self, rng: np.random.Generator) -> Rows:
         """The rows, ordered so that each share gets one run from every stretch of the file."""
@@ -73,7 +79,7 @@ class TopicSplitter(DataSplitter):
         # Minibatches are of even size, so scvi's care for a short last one is switched off.
         super().__init__(adata_manager, **{**kwargs, "drop_last": True})
         self.cells, self.seed, self.batch_size = cells, seed, batch_size
-        self._resident: Tensors | None = None
+        self._resident: Minibatch | None = None
         self.setup()
 
     def setup(self, stage: str | None = None) -> None:
@@ -93,22 +99,24 @@ class TopicSplitter(DataSplitter):
         """The training cells."""
         return self._minibatches(self.train_idx)
 
-    def val_dataloader(self) -> Minibatches | list[Tensors]:
+    def val_dataloader(self) -> Minibatches | list[Minibatch]:
         """The validation cells, if any."""
         return self._minibatches(self.val_idx) if len(self.val_idx) else []
 
-    def transfer_batch_to_device(self, batch: Tensors, device: torch.device, dataloader_idx: int) -> Tensors:
+    def transfer_batch_to_device(
+        self, batch: Minibatch, device: torch.device, dataloader_idx: int
+    ) -> Minibatch:
         """Move a minibatch, unless it was gathered on the device."""
-        return move(batch, device)
+        return batch.to(device)
 
-    def on_after_batch_transfer(self, batch: Tensors, dataloader_idx: int) -> Tensors:
+    def on_after_batch_transfer(self, batch: Minibatch, dataloader_idx: int) -> Minibatch:
         """Leave it sparse."""
         return batch
 
     def release(self) -> None:
         """Drop the copy of the counts, which the model's trainer would otherwise keep alive."""
         if self._resident is not None:
-            self._resident["counts"].clear()
+            self._resident.counts.clear()
         self._resident = None
 
     def _minibatches(self, rows: Rows) -> Minibatches:
@@ -126,9 +134,9 @@ def default_batch_size(n_cells: int, device: torch.device) -> int:
     return int(np.clip(-(-n_cells // 12), 128, 4096 if device.type == "cuda" else 1024))
 
 
-def _on_device_if_it_fits(tensors: Tensors, device: torch.device) -> Tensors:
+def _on_device_if_it_fits(cells: Minibatch, device: torch.device) -> Minibatch:
     if device.type != "cuda":
-        return tensors
-    n_bytes = sum(counts.genes.nbytes + counts.values.nbytes for counts in tensors["counts"].values())
+        return cells
+    n_bytes = sum(counts.genes.nbytes + counts.values.nbytes for counts in cells.counts.values())
     fits = n_bytes < _SHARE_OF_FREE_DEVICE_MEMORY * torch.cuda.mem_get_info(device)[0]
-    return move(tensors, device) if fits else tensors
+    return cells.to(device) if fits else cells

@@ -11,9 +11,9 @@ import torch
 from scvi.module.base import LossOutput
 from scvi.train import TrainingPlan
 
-from ..data import Tensors, move
+from ..data import Minibatch
 from ..module import TopicModule
-from ._query import Reference
+from ._query import Reference, ReferenceSizes
 from ._schedule import Schedule
 from ._start import start_from_data
 
@@ -30,8 +30,8 @@ class TopicTrainingPlan(TrainingPlan):
     tolerance
         Training winds down when 100 steps, or an epoch if that is longer, improve the loss by less than this
         share of it. `None` runs all the epochs.
-    n_reference_batches
-        In a query model, the batches that stay fixed, as do the topics.
+    reference
+        In a query model, the batches and covariates that stay fixed, as do the topics.
     lr
         The encoder's learning rate; the other parameters' rates scale with it.
     """
@@ -44,7 +44,7 @@ class TopicTrainingPlan(TrainingPlan):
         *,
         from_data: bool,
         tolerance: float | None,
-        n_reference_batches: int | None = None,
+        reference: ReferenceSizes | None = None,
         lr: float = 0.01,
         eps: float = 1e-8,
         weight_decay: float = 0.0,
@@ -58,12 +58,12 @@ class TopicTrainingPlan(TrainingPlan):
         super().__init__(
             module, lr=lr, eps=eps, weight_decay=weight_decay, n_epochs_kl_warmup=n_epochs_kl_warmup, **kwargs
         )
-        if n_reference_batches is not None and weight_decay:
+        if reference is not None and weight_decay:
             raise ValueError(
                 "`weight_decay` would change the reference's batches. Leave it at 0 for a query."
             )
-        self._reference = None if n_reference_batches is None else Reference(module, n_reference_batches)
-        self.needs_start = from_data
+        self._reference = None if reference is None else Reference(module, reference)
+        self.needs_start, self.resumes = from_data, False
         self.schedule = Schedule(0, 0, tolerance)
         self.history: dict[str, dict[int, float]] = {}
         self._sums: dict[str, dict[str, Any]] = {}
@@ -134,18 +134,20 @@ class TopicTrainingPlan(TrainingPlan):
         if self._reference is not None:
             self._reference.correct_gradients()
 
-    def on_fit_start(self) -> None:
-        """Start from the data, the same in every process."""
+    def setup(self, stage: str) -> None:
+        """Start from the data, the same in every process. It may resize the module, so it precedes the optimiser."""
         self.module.train()
-        if not self.needs_start:
+        if not self.needs_start or self.resumes:
             return
-        data = self.trainer.datamodule
-        torch.manual_seed(data.seed)
+        data, strategy = self.trainer.datamodule, self.trainer.strategy
         rows = data.cells.sample(np.sort(data.train_idx), _START_CELLS, np.random.default_rng(data.seed))
-        start_from_data(self.module, move(data.cells.read(rows), self.device))
+        sample = data.cells.read(rows).to(strategy.root_device)
+        start_from_data(
+            self.module.to(strategy.root_device), sample, torch.Generator().manual_seed(data.seed)
+        )
         if self.trainer.world_size > 1:
-            for tensor in self.module.state_dict().values():
-                torch.distributed.broadcast(tensor, 0)
+            state = {name: tensor.cpu() for name, tensor in self.module.state_dict().items()}
+            self.module.load_state_dict(strategy.broadcast(state))
         self.needs_start = False
 
     def on_train_start(self) -> None:
@@ -162,19 +164,19 @@ class TopicTrainingPlan(TrainingPlan):
     def on_train_epoch_start(self) -> None:
         """Seed the epoch, so that a resumed run draws what an unbroken one would."""
         entropy = [self.trainer.datamodule.seed, self.current_epoch, self.global_rank]
-        torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+        self.module.seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
     @property
     def kl_weight(self) -> Any:
         """Scvi's KL weight, as a number when there is no warm-up, since a tensor costs a copy to the device."""
         return super().kl_weight if self.n_epochs_kl_warmup or self.n_steps_kl_warmup else self.max_kl_weight
 
-    def training_step(self, batch: Tensors, batch_idx: int) -> torch.Tensor:
+    def training_step(self, batch: Minibatch, batch_idx: int) -> torch.Tensor:
         """The loss of a minibatch."""
         self.loss_kwargs["kl_weight"] = self.kl_weight
         return self._step(batch, "train")
 
-    def validation_step(self, batch: Tensors, batch_idx: int) -> None:
+    def validation_step(self, batch: Minibatch, batch_idx: int) -> None:
         """Score held-out cells, with the loadings' KL spread over the training cells as in the loss."""
         self._step(batch, "validation")
 
@@ -192,7 +194,7 @@ class TopicTrainingPlan(TrainingPlan):
         """Log the validation terms."""
         self._publish("validation")
 
-    def _step(self, batch: Tensors, stage: str) -> torch.Tensor:
+    def _step(self, batch: Minibatch, stage: str) -> torch.Tensor:
         out: LossOutput = self.forward(batch, loss_kwargs=self.loss_kwargs)[2]
         n_cells = out.n_obs_minibatch
         with torch.no_grad():

@@ -11,7 +11,7 @@ import pandas as pd
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from ._files import commit, load_tensors
+from .._files import commit, load_tensors
 from ._minibatches import TopicSplitter
 from ._plan import TopicTrainingPlan
 
@@ -19,7 +19,7 @@ _TRAINER_OPTIONS = (
     "max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm",
     "precision", "world_size", "limit_train_batches",
 )  # fmt: skip
-_PLAN_STATE = ("needs_start", "training")
+_PLAN_STATE = ("needs_start", "resumes", "training")
 # Repeated on another node, a run's losses differ by rounding.
 _SAME_LOSS = 1e-4
 

@@ -46,7 +46,7 @@ def against_truth(adata, seed, model_class=None):
     theta = model.get_latent_representation()
     order = yardstick.match_topics(adata.obs["label"], theta)
     figures = {"NMI": normalized_mutual_info_score(adata.obs["label"], theta.argmax(1))}
-    for component in model.module.components():
+    for component in model.components:
         truth = adata.varm["rho"] + adata.varm["delta"] if component == "beta" else adata.varm[component]
         real, loadings = truth[:, np.argsort(order)] != 0, model.get_loadings(component).to_numpy()
         figures[f"{component} precision at 100"] = yardstick.precision_at_100(truth, loadings[:, order])

@@ -43,8 +43,7 @@ def training_figures(adata, device, **options):
 
 
 def calibration_seconds(model):
-    model.gene_results_ = None
-    return timed(model._gene_results)[0]
+    return timed(model.finish)[0]
 
 
 def fit_pancreas(cache, device, **options):
@@ -120,7 +119,7 @@ def every_call(cache, device, model="DeltaTopic", n_topics=32, dense=False, **si
     if dense:
         adata.layers.update({layer: adata.layers[layer].toarray() for layer in yardstick.LAYERS})
     figures, fitted = training_figures(adata, device, model=model, n_topics=n_topics)
-    component = fitted.module.components()[-1]
+    component = fitted.components[-1]
     with tempfile.TemporaryDirectory() as folder:
         calls = {
             "setup": lambda: type(fitted).setup_anndata(adata),

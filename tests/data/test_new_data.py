@@ -24,13 +24,17 @@ def test_extra_genes_are_ignored(trained, counts, tmp_path):
 def test_missing_genes_are_reported_and_left_out_of_the_likelihood(trained, counts):
     fewer, module = counts[:, 15:].copy(), trained.module
     with pytest.warns(UserWarning, match="15 of the model's 150 genes are missing"):
-        theta, cells = trained.get_latent_representation(fewer), trained._cells(fewer).read()
+        theta, cells = trained.get_latent_representation(fewer), trained.read(fewer).read()
     assert np.abs(theta - trained.get_latent_representation()).mean() < 0.03
     with torch.no_grad():
         weights = module.weights()[0]
         ours = module.log_likelihood(cells, torch.tensor(theta), weights)[1]["spliced"]
         rates = (
-            (torch.tensor(theta) @ weights["spliced"].T + module.layer_bias("spliced"))[:, 15:].exp().double()
+            (torch.tensor(theta) @ weights["spliced"].T + module.decoders["rna"].layer_bias("spliced"))[
+                :, 15:
+            ]
+            .exp()
+            .double()
         )
     dense = torch.tensor(fewer.layers["spliced"].toarray()).double()
     expected = DirichletMultinomial(rates, dense.sum(1), validate_args=False).log_prob(dense)
@@ -72,7 +76,7 @@ def test_new_data_is_not_modified(trained, counts):
 
 def test_filtering_genes_in_place_after_training_is_noticed(counts):
     model = small.fit(counts)
-    counts._inplace_subset_var(np.arange(50))
-    with pytest.raises(ValueError, match="Only 50 of the model's 150 genes"):
+    counts._inplace_subset_var(np.arange(6))
+    with pytest.raises(ValueError, match="Only 6 of the model's 150 genes"):
         model.get_latent_representation()
     assert len(model.get_loadings("rho")) == 150

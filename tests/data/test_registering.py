@@ -98,7 +98,7 @@ def test_repeated_gene_symbols(counts, clean_result):
     np.testing.assert_array_equal(model.get_latent_representation(counts.copy()), clean_result)
     model.annotate()
     np.testing.assert_array_equal(counts.varm["loadings_rho"], model.get_loadings("rho"))
-    with pytest.warns(UserWarning, match="2 of them can't be told apart"):
+    with pytest.warns(UserWarning, match="2 of the model's 150 genes are missing from the data, repeated"):
         model.get_latent_representation(counts[:, ::-1].copy())
 
 

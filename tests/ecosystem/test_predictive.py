@@ -26,8 +26,10 @@ def test_pyros_distribution_scores_counts_as_the_module_does(model_and_layer):
     model, layer = model_and_layer
     distribution = model.get_count_distribution(layer=layer)
     assert isinstance(distribution, pyro.distributions.Distribution)
-    theta, cells = torch.from_numpy(model.get_latent_representation()), model._cells(None).read()
-    expected = model.module.log_likelihood(cells, theta, model._weights())[1][model._layer(layer)]
+    theta, cells = torch.from_numpy(model.get_latent_representation()), model.read().read()
+    expected = model.module.log_likelihood(cells, theta, model.module.weights()[0])[1][
+        model.registration.layer(layer)
+    ]
     counts = torch.from_numpy(model.adata.layers[layer].toarray()).double()
     np.testing.assert_allclose(distribution.log_prob(counts), expected.detach(), rtol=1e-3)
 

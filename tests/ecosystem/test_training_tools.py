@@ -15,14 +15,16 @@ def test_save_checkpoint_keeps_and_restores_the_best_model(name, tmp_path):
     model.train(max_epochs=5, callbacks=[saver], enable_checkpointing=True, enable_progress_bar=False)
     assert saver.best_model_score == pytest.approx(model.history["elbo_validation"].max().item())
     best = type(model).load(saver.best_model_path, model.adata.copy())
-    np.testing.assert_allclose(best.get_latent_representation(), model.get_latent_representation(), atol=1e-5)
     other_cells = type(model).load(saver.best_model_path, model.adata[:20].copy())
-    other_cells.annotate()
     as_saved = type(model).load(saver.best_model_path).get_latent_representation(other_cells.adata)
-    np.testing.assert_array_equal(other_cells.adata.obsm["X_topics"], as_saved)
-    if name == "NoisyTopic":
-        with pytest.raises(ValueError, match="cells that it was trained on"):
-            other_cells.get_variance_components()
+    np.testing.assert_array_equal(other_cells.get_latent_representation(), as_saved)
+    with pytest.raises(ValueError, match="cells that it was trained on"):
+        other_cells.finish()
+    # A getter works out what the save lacks, and changes no weight.
+    best.get_variance_components() if name == "NoisyTopic" else best.annotate()
+    np.testing.assert_array_equal(best.get_latent_representation(other_cells.adata), as_saved)
+    best.finish()
+    np.testing.assert_allclose(best.get_latent_representation(), model.get_latent_representation(), atol=1e-5)
 
 
 def test_scvis_early_stopping(name):

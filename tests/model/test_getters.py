@@ -17,7 +17,7 @@ def test_proportions_recover_the_truth(trained):
 
 
 def test_refinement_reaches_each_cells_posterior_mode(trained):
-    cells, module, weights = trained._cells(None).read(), trained.module, trained._weights()
+    cells, module, weights = trained.read().read(), trained.module, trained.module.weights()[0]
 
     def slope(refine):
         z = torch.tensor(trained.get_latent_representation(refine=refine)).log()
@@ -68,7 +68,7 @@ def test_marginal_likelihood_equals_a_numerical_integral():
     counts = model.adata.X[3].toarray()[0].astype(int)
     loadings, bias = (
         model.get_loadings(calibrated=False).to_numpy(float),
-        model.module.bias.detach().numpy()[0],
+        model.module.decoders["rna"].bias.detach().numpy()[0],
     )
     # With two topics, only the difference of the logits matters.
     differences = np.linspace(-9, 9, 400)
@@ -77,7 +77,7 @@ def test_marginal_likelihood_equals_a_numerical_integral():
     expected = np.log(
         integrate.trapezoid(np.exp(log_density) * stats.norm.pdf(differences, 0, 2**0.5), differences)
     )
-    assert model.get_marginal_ll(indices=[3], n_mc_samples=1000) == pytest.approx(expected, abs=0.1)
+    assert model.get_marginal_ll(indices=[3] * 20, n_mc_samples=500) == pytest.approx(expected, abs=0.1)
 
 
 def test_extra_spliced_rna_gets_a_positive_delta_in_its_topic():

@@ -48,13 +48,13 @@ def test_a_query_maps_and_trains_only_its_own_batch(name, options, data, tmp_pat
     assert share_mapped_right(mapped, reference, query) > 0.97
     mapped.save(tmp_path)
     mapped = model_class.load(tmp_path, query)
-    start = mapped.module.batch_offsets[2].clone()
+    start = mapped.module.decoders["rna"].batch_offsets[2].clone()
     mapped.train(**QUICK)
-    assert not torch.equal(mapped.module.batch_offsets[2], start)
+    assert not torch.equal(mapped.module.decoders["rna"].batch_offsets[2], start)
     assert share_mapped_right(mapped, reference, query) > 0.97
     assert_reference_is_intact(mapped, state)
     assert_reference_is_intact(model, state)
-    pd.testing.assert_frame_equal(mapped._gene_tables().popitem()[1], model._gene_tables().popitem()[1])
+    pd.testing.assert_frame_equal(*(fit._feature_tables("rna").popitem()[1] for fit in (mapped, model)))
 
 
 def test_offsets_from_a_folder_with_shuffled_and_missing_genes(data, tmp_path):
@@ -67,10 +67,13 @@ def test_offsets_from_a_folder_with_shuffled_and_missing_genes(data, tmp_path):
         assert query.n_vars == 280
         mapped = dt.BALSAM.load_query_data(query, tmp_path, inplace_subset_query_vars=True)
     assert query.var_names.tolist() == reference.var_names[np.sort(kept)].tolist()
-    bias, offsets = reference.varm["spliced_bias"], mapped.module.batch_offsets.detach().numpy()[2, 0]
+    bias, offsets = (
+        reference.varm["spliced_bias"],
+        mapped.module.decoders["rna"].batch_offsets.detach().numpy()[2, 0],
+    )
     expressed = kept[bias[kept, 2] > -1]
     assert np.corrcoef(offsets[expressed], (bias[:, 2] - bias[:, :2].mean(1))[expressed])[0, 1] > 0.9
-    average = mapped.module.batch_offsets.detach().numpy()[:2, 0].mean(0)
+    average = mapped.module.decoders["rna"].batch_offsets.detach().numpy()[:2, 0].mean(0)
     assert np.allclose(np.delete(offsets, kept), np.delete(average, kept))
 
 

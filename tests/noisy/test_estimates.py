@@ -6,8 +6,8 @@ from pyro.distributions import GammaPoisson
 from scipy import sparse, stats
 from sklearn.metrics import normalized_mutual_info_score
 
-from deltatopic_scvi.module._noise_evidence import derivatives
-from deltatopic_scvi.module._noise_prior import Posterior, Prior
+from deltatopic_scvi.posterior._noise_evidence import derivatives
+from deltatopic_scvi.posterior._noise_prior import Posterior, Prior
 from tests.noisy.simulation import fit, matched_topics, noise_correlation, simulate
 
 
@@ -70,16 +70,17 @@ def test_single_membership_recovers_clusters():
 def test_single_membership_sums_the_assignment_out():
     adata = simulate(200, 20, 3, mean_sd=0.3)  # so weak that many cells are in doubt
     model = fit(adata, 3, membership="single", max_epochs=2)
-    module, cells = model.module, model._cells(None).read()
-    counts = cells["counts"]["counts"].to_dense().double()[:, :, None]
-    shape, means = (-module.log_dispersions().double()).exp(), module.topic_means() / module.topic_scales
-    rate = shape / (means * module.topic_scales.detach() * counts.sum(1, keepdim=True))
-    joint = GammaPoisson(shape, rate).log_prob(counts).sum(1) + module.size_logits.log_softmax(0)
+    module, cells = model.module, model.read().read()
+    decoder = module.decoders["rna"]
+    counts = cells.counts["counts"].to_dense().double()[:, :, None]
+    shape, means = (-decoder.log_dispersions().double()).exp(), decoder.topic_means() / decoder.topic_scales
+    rate = shape / (means * decoder.topic_scales.detach() * counts.sum(1, keepdim=True))
+    joint = GammaPoisson(shape, rate).log_prob(counts).sum(1) + module.prior.size_logits.log_softmax(0)
     marginal = joint.logsumexp(1)
     assert (joint.softmax(1).amax(1) < 0.9).sum() > 20
     np.testing.assert_allclose(model.get_latent_representation(), joint.softmax(1).detach(), atol=1e-3)
     np.testing.assert_allclose(model.get_marginal_ll(return_mean=False), marginal.detach(), rtol=1e-4)
-    parameters = [module.loadings, module.noise_deviations, module.size_logits]
+    parameters = [decoder.loadings, decoder.noise_deviations, module.prior.size_logits]
     ours = torch.autograd.grad(module(cells, loss_kwargs={"n_obs": 1e12})[2].loss, parameters)
     for actual, expected in zip(ours, torch.autograd.grad(-marginal.mean(), parameters), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-4)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pyro.distributions import GammaPoisson, Poisson
 from scipy import sparse
 
-from deltatopic_scvi.kernels import Decoder, SparseCounts, gamma_poisson, summarise_rows
+from deltatopic_scvi.kernels import NoisyWeights, SparseCounts, gamma_poisson, summarise_rows
 from deltatopic_scvi.kernels._gamma_poisson import plain_gamma_poisson
 
 
@@ -52,7 +52,7 @@ def evaluate(how, dense, batch, cell_weights, arrays):
     dtype = torch.float64 if how in ("pyro", "plain64") else torch.float32
     leaves = {name: torch.tensor(array, dtype=dtype, requires_grad=True) for name, array in arrays.items()}
     counts, cell_weights = as_counts(dense, dtype), torch.tensor(cell_weights, dtype=dtype)
-    decoder = Decoder(**{name: leaf for name, leaf in leaves.items() if name != "theta"})
+    decoder = NoisyWeights(**{name: leaf for name, leaf in leaves.items() if name != "theta"})
     arguments = (counts, leaves["theta"], decoder, batch, counts.totals)
     if how == "tuned":
         total, per_cell = gamma_poisson(*arguments, cell_weights)

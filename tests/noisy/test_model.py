@@ -74,11 +74,13 @@ def test_loadings_and_top_genes_are_the_true_fold_changes(conditions):
 
 
 def test_draws_have_the_reported_mean_and_variance(conditions):
-    module, cells = conditions.module, conditions._cells(None).read()
-    theta = module.proportions(cells, conditions._weights(), refine=False)
-    drawn = module.sample("counts", cells, theta, conditions._weights()).numpy()
+    module, cells = conditions.module, conditions.read().read()
+    theta = module.proportions(cells, conditions.module.weights()[0], refine=False)
+    drawn = module.decoders["rna"].sample(
+        "counts", cells, theta, module.weights()[0], np.random.default_rng(0)
+    )
     inside = (conditions.adata.obs["label"] == "c0").to_numpy()
-    totals = cells["counts"]["counts"].totals.numpy()[inside, None]
+    totals = cells.counts["counts"].totals.numpy()[inside, None]
     shares, means = drawn[inside] / totals, conditions.get_topic_means()["c0"]
     variances = conditions.get_expression_variance()["c0"] + means * np.mean(1 / totals)
     assert np.median(shares.mean(0) / means) == pytest.approx(1, abs=0.02)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from lightning.pytorch.callbacks import LambdaCallback
 
 import deltatopic_scvi as dt
-from deltatopic_scvi.tl._alignment import Fits
+from deltatopic_scvi.stats._alignment import Fits
 from deltatopic_scvi.tl._consensus import _are_enough
 from tests import small
 

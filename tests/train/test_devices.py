@@ -7,7 +7,6 @@ from lightning.pytorch.callbacks import LambdaCallback
 from sklearn.metrics import normalized_mutual_info_score
 
 import deltatopic_scvi as dt
-from deltatopic_scvi.data import move, take
 from tests import small
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
@@ -20,7 +19,7 @@ def on_gpu(test):
 def test_a_step_on_resident_counts_reads_nothing_back_from_the_device(trained):
     # Meta tensors have no values and mix with no other device, so a wait or a stray host tensor raises.
     module = copy.deepcopy(trained.module).to("meta").train()
-    minibatch = take(move(trained._cells(None).read(), torch.device("meta")), np.array([5, 1, 3]))
+    minibatch = trained.read().read().to(torch.device("meta")).take(np.array([5, 1, 3]))
     module(minibatch, loss_kwargs={"n_obs": 300})[2].loss.backward()
     assert all(p.grad.is_meta for p in module.parameters() if p.requires_grad)
     assert module.proportions(minibatch, module.weights()[0], refine=True).shape == (3, 3)
@@ -66,10 +65,10 @@ def test_a_gpu_fit_loads_on_the_cpu(counts, trained, tmp_path, precision):
 @on_gpu
 def test_a_step_never_waits_for_the_gpu(trained):
     module = copy.deepcopy(trained.module).cuda().train()
-    resident = move(trained._cells(None).read(), module.device)
+    resident = trained.read().read().to(module.device)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = module(take(resident, np.arange(100)), loss_kwargs={"n_obs": 300})[2].loss
+        loss = module(resident.take(np.arange(100)), loss_kwargs={"n_obs": 300})[2].loss
         loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

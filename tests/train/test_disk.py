@@ -58,7 +58,7 @@ def test_a_sorted_file_fits_as_well_in_bounded_reads(tmp_path, monkeypatch):
 def test_processes_share_each_cell_once_in_equally_many_steps(
     trained, n_rows, batch_size, n_processes, resident
 ):
-    cells, seen = trained._cells(None), []
+    cells, seen = trained.read(), []
     cells.labels = np.arange(len(cells))
     rows = np.random.default_rng(0).permutation(len(cells))[:n_rows]
     with pytest.MonkeyPatch.context() as patch:
@@ -68,7 +68,7 @@ def test_processes_share_each_cell_once_in_equally_many_steps(
             loader = _minibatches.Minibatches(
                 cells, cells.read() if resident else None, rows, batch_size, 0, trainer
             )
-            minibatches = [tensors["labels"].tolist() for tensors in loader]
+            minibatches = [tensors.labels.tolist() for tensors in loader]
             assert len(minibatches) == len(loader)
             assert all(1 <= len(minibatch) <= batch_size + 1 for minibatch in minibatches)
             seen += [cell for minibatch in minibatches for cell in minibatch]

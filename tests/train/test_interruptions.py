@@ -36,12 +36,12 @@ def test_a_nan_stops_training_at_the_last_good_weights(counts):
     model, good = small.build(counts), {}
 
     def poison(plan):
-        good.setdefault("bias", plan.module.bias.detach().clone())
-        plan.module.loadings["rho"].mean.data[0, 0] = torch.nan
+        good.setdefault("bias", plan.module.decoders["rna"].bias.detach().clone())
+        plan.module.decoders["rna"].loadings["rho"].mean.data[0, 0] = torch.nan
 
     with pytest.raises(FloatingPointError, match=r"epoch 3: NaN or infinity in .*kl_global.*learning rate"):
         small.train(model, callbacks=[at_epoch(2, poison)])
-    assert torch.equal(model.module.bias, good["bias"])
+    assert torch.equal(model.module.decoders["rna"].bias, good["bias"])
     assert np.isfinite(model.get_latent_representation()).all()
     assert len(model.history["elbo_train"]) == 2
 

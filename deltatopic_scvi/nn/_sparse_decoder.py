@@ -1,0 +1,132 @@
+"""Spike-and-slab loadings under a Dirichlet-multinomial, as in BALSAM and DeltaTopic."""
+
+from functools import reduce
+from typing import ClassVar
+
+import numpy as np
+import torch
+from pyro.distributions import DirichletMultinomial, Distribution
+from scipy.optimize import minimize_scalar
+
+from ..data import Minibatch
+from ..kernels import SparseCounts, dirichlet_multinomial, log_rates
+from ._decoder import ALL, ClusterCounts, Decoder, Weights
+from ._spec import Modality, Spec
+from ._spike_slab import SpikeSlab
+from ._typed_dict import TypedModuleDict
+
+_EFFICIENCY = 0.7
+"""Roughly the share of a multinomial's information that overdispersion leaves."""
+
+_LOG_CONCENTRATIONS = (3.0, 15.0)
+
+
+class SparseDecoder(Decoder):
+    """A layer's log rates are its bias plus the topic proportions times the sum of its components."""
+
+    # Loadings learn faster than the encoder, and their logits, which have far to go, fastest.
+    learning_rates: ClassVar = Decoder.learning_rates | {"mean": 8.0, "logit": 30.0, "log_variance": 30.0}
+
+    def __init__(self, modality: Modality, spec: Spec, columns: torch.Tensor) -> None:
+        super().__init__(modality, spec, columns)
+        shape = (self.n_features, len(columns))
+        priors = {name: torch.full(shape, modality.inclusion_prior) for name in modality.components}
+        if modality.seeds is not None:  # that a gene marks a topic says nothing about its δ
+            seeded = columns < modality.seeds.shape[1]
+            priors[modality.components[0]][:, seeded] = modality.seeds[:, columns[seeded]]
+        self.loadings = TypedModuleDict[SpikeSlab](
+            {name: SpikeSlab(prior, modality.slab_variance) for name, prior in priors.items()}
+        )
+
+    def weights(self, generator: torch.Generator | None = None) -> tuple[Weights, torch.Tensor]:
+        """Each layer's summed loadings, and their KL divergence."""
+        draws = {name: loadings(generator) for name, loadings in self.loadings.items()}
+        summed = {
+            layer: reduce(torch.add, (draws[name][0] for name in names))
+            for layer, names in self.modality.design.items()
+        }
+        return summed, reduce(torch.add, (kl for _, kl in draws.values()))
+
+    def log_likelihood(
+        self, layer: str, cells: Minibatch, theta: torch.Tensor, weights: Weights
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The Dirichlet-multinomial of the layer's counts."""
+        factors = self.with_covariates(layer, cells, theta, weights[layer])
+        bias = self.layer_bias(layer, cells.measured[layer])
+        return dirichlet_multinomial(cells.counts[layer], *factors, bias, cells.batch)
+
+    def rates(
+        self,
+        layer: str,
+        cells: Minibatch | None,
+        theta: torch.Tensor,
+        weights: Weights,
+        features: slice = ALL,
+    ) -> torch.Tensor:
+        """The Dirichlet's."""
+        bias = self.layer_bias(layer)[:, features]
+        if cells is None:
+            return log_rates(theta, weights[layer][features], bias.mean(0, keepdim=True), None).exp_()
+        return log_rates(
+            *self.with_covariates(layer, cells, theta, weights[layer], features), bias, cells.batch
+        ).exp_()
+
+    def count_parameters(
+        self, layer: str, cells: Minibatch, theta: torch.Tensor, weights: Weights
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The Dirichlet's rates, and each cell's whole number of molecules."""
+        rates = self.rates(layer, cells, theta, weights) * cells.measured[layer]
+        return rates, cells.counts[layer].totals.round()[:, None]
+
+    def count_distribution(self, rates: torch.Tensor, spread: torch.Tensor) -> Distribution:
+        """A Dirichlet-multinomial, whose spread is set by the totals."""
+        return DirichletMultinomial(rates, spread[:, 0])
+
+    def sample(
+        self, layer: str, cells: Minibatch, theta: torch.Tensor, weights: Weights, rng: np.random.Generator
+    ) -> np.ndarray:
+        """A Dirichlet-multinomial draw. Pyro's and torch's samplers need equal totals, so numpy deals the counts."""
+        rates, totals = (part.detach().cpu() for part in self.count_parameters(layer, cells, theta, weights))
+        shares = rng.gamma(rates.double().numpy()) + np.finfo(float).tiny
+        return rng.multinomial(totals[:, 0].long().numpy(), shares / shares.sum(1, keepdims=True))
+
+    def start(self, clusters: dict[str, ClusterCounts], cells: Minibatch, theta: torch.Tensor) -> None:
+        """Loadings from the clusters' shrunken log fold changes, and biases from the typical cluster."""
+        changes, precisions, biases = {}, {}, {}
+        for layer in self.layers:
+            cluster = clusters[layer]
+            change = cluster.log_fold_changes()
+            # Sparse loadings are relative to the typical topic, not to the average cell.
+            typical = change.quantile(0.5, 1, True, interpolation="lower") * cluster.expected.sum(
+                1, keepdim=True
+            ).div(theta.shape[1]).clamp_max(1)
+            changes[layer] = change - typical
+            precisions[layer] = (
+                _EFFICIENCY * ((cluster.observed + 0.5) * (cluster.expected * typical.exp() + 0.5)).sqrt()
+            )
+            biases[layer] = cluster.frequencies.log() + typical.T
+        # The last layer's own component explains how it differs from the layer before; the rest is pooled.
+        *earlier, last = self.layers
+        change, precision, components = changes[last], precisions[last], self.modality.components
+        for layer, name in zip(reversed(earlier), reversed(components[1:]), strict=False):
+            change = change - self.loadings[name].start_from(
+                change - changes[layer], 1 / (1 / precision + 1 / precisions[layer])
+            )
+            change = torch.lerp(change, changes[layer], precisions[layer] / (precision + precisions[layer]))
+            precision = precision + precisions[layer]
+        self.loadings[components[0]].start_from(change, precision)
+        weights = self.weights()[0]
+        for layer, bias in biases.items():
+            bias += _best_log_concentration(cells.counts[layer], theta, weights[layer], bias, cells.batch)
+        self.set_biases(biases)
+
+
+def _best_log_concentration(
+    counts: SparseCounts, theta: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor, batch: torch.Tensor
+) -> float:
+    """The shift of all biases that fits best, which gradient steps would take long to find."""
+
+    def loss(shift: float) -> float:
+        return -float(dirichlet_multinomial(counts, theta, weights, bias + float(shift), batch)[0])
+
+    return float(minimize_scalar(loss, bounds=_LOG_CONCENTRATIONS, options={"xatol": 0.1}).x)

@@ -1,0 +1,35 @@
+"""The last step of training."""
+
+import numpy as np
+import torch
+
+from .._keys import SPLICED, UNSPLICED
+from .._pooling import pool
+from ..data import Cells, Rows
+from ..module import TopicModule
+from ..nn import NoisyDecoder, SparseDecoder
+from ._calls import call_genes
+from ._noise_fit import settle_noise
+from ._results import Results
+from ._velocity import fit_steady_state
+
+_SAMPLE_CELLS = 4096
+
+
+def finish(module: TopicModule, cells: Cells, train_rows: Rows) -> Results:
+    """Work out each modality's results from the counts. This settles the module's dispersions, if it has any."""
+    sample = cells.read(cells.sample(train_rows, _SAMPLE_CELLS, np.random.default_rng(0)))
+    module.encoder.relate_layers(sample.to(module.device))
+    results = Results()
+    for modality, decoder in module.decoders.items():
+        sums = sum(
+            pool(sample.counts[layer].to_scipy(), np.ones((len(sample), 1))) for layer in decoder.layers
+        )
+        results.expression[modality] = torch.tensor(np.ravel(sums) / len(sample), dtype=torch.float32)
+        if isinstance(decoder, SparseDecoder):
+            results.calls[modality] = call_genes(module, decoder, cells)
+        elif isinstance(decoder, NoisyDecoder):
+            results.noise[modality] = settle_noise(module, decoder, cells, train_rows)
+        if {SPLICED, UNSPLICED} <= set(decoder.layers):
+            results.steady_state = fit_steady_state(module, cells)
+    return results
