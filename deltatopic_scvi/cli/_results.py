@@ -10,10 +10,10 @@ import torch
 from anndata import AnnData
 
 from .. import report
+from .._checks import stopped_by_ctrl_c
 from .._genes import SYMBOL_COLUMNS
 from .._keys import SAMPLE
 from ..model import TopicModel
-from .._checks import stopped_by_ctrl_c
 from . import _folder
 
 _SLOTS = ("obsm", "varm", "obsp", "varp", "uns")

@@ -1,16 +1,18 @@
 """A data set's cells as a model sees them."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from anndata import AnnData
 from numpy.typing import NDArray
 
 from .._checks import some
+from .._genes import is_gene
 from ._layer import Layer
 from ._minibatch import Minibatch, Rows
 
@@ -35,6 +37,13 @@ class Cells:
     labels: Rows
     condition: Rows
     covariates: NDArray[np.float32]
+
+    @classmethod
+    def of_layers(cls, adata: AnnData, keys: Sequence[str | None]) -> "Cells":
+        """The genes of some layers, named by their places, for a tool that has no model."""
+        genes, codes = adata.var[is_gene(adata.var)], np.zeros(adata.n_obs, np.int64)
+        layers = {str(place): Layer(adata, key, genes) for place, key in enumerate(keys)}
+        return cls(adata.obs_names, layers, codes, codes, codes, np.zeros((adata.n_obs, 0), np.float32))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -85,6 +94,14 @@ class Cells:
         size = size or int(np.clip(_DENSE_VALUES_A_CHUNK // width, *_CELLS_A_CHUNK))
         for first in range(0, len(rows), size):
             yield self.read(rows[first : first + size]).to(device)
+
+    def totals(self) -> pd.DataFrame:
+        """Cells x layers: the molecules, from a pass that checks every count."""
+        parts = [
+            torch.stack([counts.totals for counts in chunk.counts.values()], 1) for chunk in self.chunks()
+        ]
+        values = torch.cat([torch.zeros(0, len(self.layers)), *parts]).numpy()
+        return pd.DataFrame(values, columns=list(self.layers), dtype=float)
 
     def sample(self, rows: Rows, size: int, rng: np.random.Generator) -> Rows:
         """At most about `size` of the ascending `rows`, in short runs where reading one by one is slow."""

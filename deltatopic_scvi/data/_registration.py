@@ -96,12 +96,7 @@ class Registration:
 
     def _check_counts(self, data: Data, cells: Cells, *, complete: bool) -> None:
         """Refuse an empty layer or sample, and if the data must be `complete`, a sample that lacks a layer."""
-        totals = [
-            {layer: part.totals.numpy() for layer, part in chunk.counts.items()} for chunk in cells.chunks()
-        ]
-        filled = pd.DataFrame(
-            {layer: np.concatenate([[], *(part[layer] for part in totals)]) > 0 for layer in self.counts}
-        )
+        filled = cells.totals() > 0
         for layer, field in self.counts.items():
             if not (filled[layer].any() if complete else filled.any(axis=None)):
                 raise ValueError(

@@ -158,15 +158,9 @@ def _technical_covariates(adata: AnnData, layers: str | Sequence[str | None] | N
 
 def _molecules(adata: AnnData, layers: Sequence[str | None]) -> pd.DataFrame:
     """Cells x layers: total counts, after a check that they are raw."""
-    import torch  # with scvi it takes seconds to import, which the other tools need not pay
+    from ..data import Cells  # torch and scvi take seconds to import, which the other tools need not pay
 
-    from ..data import Cells
-
-    codes = np.zeros(adata.n_obs, np.int64)
-    cells = Cells(adata, {str(layer): layer for layer in layers}, adata.var_names.astype(str), codes, codes)
-    chunks = cells.chunks(cells.rows(), torch.device("cpu"))
-    totals = [torch.stack([counts.totals for counts in chunk["counts"].values()], 1) for chunk in chunks]
-    return pd.DataFrame(torch.cat(totals).double().numpy())
+    return Cells.of_layers(adata, layers).totals().set_axis(range(len(layers)), axis=1)
 
 
 def _association(table: pd.DataFrame, values: pd.Series) -> pd.Series | float:

@@ -190,7 +190,7 @@ class TopicRunner(TrainRunner):
 def keeping_the_model(model: Any) -> Iterator[None]:
     """Around the last step of `train`: whatever stops it, the script goes on and can save the trained model."""
     try:
-        with stopping_on_signals():
+        with stopping_on_signals(outside_lightning=True):
             yield
     except (KeyboardInterrupt, MemoryError, RuntimeError) as error:
         cause = f"The gene results failed ({type(error).__name__}: {error})"

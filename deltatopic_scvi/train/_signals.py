@@ -20,14 +20,19 @@ class Terminated(KeyboardInterrupt):
 
 
 @contextmanager
-def stopping_on_signals() -> Iterator[None]:
+def stopping_on_signals(*, outside_lightning: bool = False) -> Iterator[None]:
     """Turn both signals into `KeyboardInterrupt`.
 
     Lightning exits on either: after Ctrl-C it ignores any further one, and after SIGTERM its status is 0.
     """
-    if _told_to_end.is_set():
+    if _told_to_end.is_set() and not outside_lightning:
         raise SystemExit(TERMINATED)
-    handler = signal.getsignal(signal.SIGINT)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    handlers = {
+        number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread
+    }
+    if outside_lightning and handlers.get(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, _raise_as_lightning_does)
     try:
         yield
     except SIGTERMException:
@@ -42,8 +47,13 @@ def stopping_on_signals() -> Iterator[None]:
             raise error.__context__ from None
         raise
     finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, handler)
+        for number, handler in handlers.items():
+            if handler is not None:
+                signal.signal(number, handler)
+
+
+def _raise_as_lightning_does(*_: object) -> None:
+    raise SIGTERMException
 
 
 def _fail_at_exit() -> None:

@@ -77,7 +77,7 @@ def test_criticism_report_reads_counts_and_not_the_normalised_x(model_and_layer,
     model.save(tmp_path)
     model = type(model).load(tmp_path, simulated()[:, ::-1].copy())
     subject = model if layer == "spliced" else model.for_criticism(layer)
-    create_criticism_report(subject, n_samples=2, label_key="label", save_folder=tmp_path)
+    create_criticism_report(subject, n_samples=3, label_key="label", save_folder=tmp_path)
     assert "Pearson" in json.loads((tmp_path / "metrics.json").read_text())["gene_wise_cv"]
     # A half where the draws vary as much as the data.
     assert subject.adata.obs["cv_cell_ratio"].median() == pytest.approx(0.5, abs=0.02)

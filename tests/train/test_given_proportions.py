@@ -19,7 +19,7 @@ def test_the_topics_become_the_given_ones_in_their_order(order):
         (model.get_loadings("rho").to_numpy(), adata.varm["rho"]),
     ):
         assert np.corrcoef(found.T, truth[:, order].T).diagonal(3).min() > 0.6
-    assert all(parameter.requires_grad for parameter in model.module.encoder.parameters())
+    assert all(weights.requires_grad for weights in model.module.encoder.parameters() if weights.numel())
 
 
 def test_wrong_proportions_change_nothing():
