@@ -9,6 +9,8 @@ from anndata import AnnData
 from scipy import sparse
 from scipy.special import xlogy
 
+from .._pooling import members, pool
+
 _N_FOLDS = 6  # so that the genes that are seen still tell the topics
 _MIN_GENES = 2 * _N_FOLDS
 _MIN_CELLS = 20
@@ -17,36 +19,48 @@ _BASELINE_CELLS = 10_000
 
 
 class HeldOut:
-    """A split of the cells, and of the test cells' genes into folds that are hidden in turn.
+    """A split of a model's cells, and of the test cells' genes into folds that are hidden in turn.
 
     Hiding random molecules instead would reward needless topics: with overdispersion, a gene's hidden
-    molecules share their noise with those that are seen.
+    molecules share their noise with those that are seen. Only the main modality is scored.
     """
 
-    def __init__(self, adata: AnnData, model: Any, seed: int) -> None:
+    def __init__(self, model: Any, seed: int) -> None:
+        cells, known = model.read(), model.registration
         # Genes are matched by name, so one whose name repeats can't be hidden alone.
-        genes = np.flatnonzero(~adata.var_names.duplicated(keep=False) & adata.var_names.isin(model.genes))
-        if adata.n_obs < _MIN_CELLS or len(genes) < _MIN_GENES:
+        genes = np.flatnonzero(~model.genes.duplicated(keep=False))
+        if len(cells) < _MIN_CELLS or len(genes) < _MIN_GENES:
             raise ValueError(
                 f"Scoring needs at least {_MIN_CELLS} cells and {_MIN_GENES} uniquely named genes, and there "
-                f"are {adata.n_obs} and {len(genes)}."
+                f"are {len(cells)} and {len(genes)}."
             )
         rng = np.random.default_rng(seed)
         test, train = np.split(
-            rng.permutation(adata.n_obs), [min(int(_TEST_SHARE * adata.n_obs), _MAX_TEST_CELLS)]
+            rng.permutation(len(cells)), [min(int(_TEST_SHARE * len(cells)), _MAX_TEST_CELLS)]
         )
         self.train_rows, self.test_rows = np.sort(train), np.sort(test)
         self._folds = [np.sort(fold) for fold in np.array_split(rng.permutation(genes), _N_FOLDS)]
-        self._layers = model.count_layers
-        self._test, others = (adata[np.sort(rows)].to_memory() for rows in (test, train[:_BASELINE_CELLS]))
-        self._counts = {layer: _counts(self._test, layer) for layer in self._layers}
+        tested, others = (cells.read(np.sort(rows)) for rows in (test, train[:_BASELINE_CELLS]))
+        layers = known.layers_of(known.modalities[0])
+        self._counts = {
+            key: tested.counts[layer].to_scipy()
+            for key, layer in zip(model.count_layers, layers, strict=True)
+        }
+        named = {key: counts for key, counts in self._counts.items() if key is not None}
+        obs = model.adata.obs.iloc[self.test_rows]
+        self._test = AnnData(
+            self._counts.get(None), obs=obs, var=pd.DataFrame(index=model.genes), layers=named
+        )
         self._baseline = np.zeros(len(test))
-        for layer, counts in self._counts.items():
-            for cells, average in _batch_averages(
-                self._test, others, layer, model.get_setup_arg("batch_key")
-            ):
-                for fold in self._folds:
-                    self._baseline[cells] += _within_fold(counts[cells][:, fold], average[None, fold])
+        for layer, counts in zip(layers, self._counts.values(), strict=True):
+            sums = pool(
+                others.counts[layer].to_scipy(), members(others.batch.numpy(), model.module.n_batches)
+            )
+            overall = sums.sum(1, keepdims=True) + 0.5
+            # Each batch's average cell, smoothed toward that of all batches.
+            averages = (sums + overall / overall.mean()).T[tested.batch.numpy()]
+            for fold in self._folds:
+                self._baseline += _within_fold(counts[:, fold], averages[:, fold])
         self._molecules_a_cell = sum(counts[:, genes].sum() for counts in self._counts.values()) / len(test)
 
     def gains(self, model: Any) -> np.ndarray:
@@ -68,23 +82,3 @@ def _within_fold(counts: sparse.csr_matrix, predicted: np.ndarray) -> np.ndarray
     """Each cell's multinomial log-likelihood of which of the fold's genes each molecule belongs to."""
     predicted = predicted.astype(float).clip(1e-30)
     return xlogy(counts.toarray(), predicted / predicted.sum(1, keepdims=True)).sum(1)
-
-
-def _counts(adata: AnnData, layer: str | None) -> sparse.csr_matrix:
-    return sparse.csr_matrix(adata.X if layer is None else adata.layers[layer], dtype=float)
-
-
-def _batch_averages(
-    test: AnnData, others: AnnData, layer: str | None, batch_key: str | None
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each batch's test cells, and its gene sums in the other cells, smoothed toward those of all batches."""
-    batch, other_batch = (
-        np.zeros(part.n_obs) if batch_key is None else part.obs[batch_key].to_numpy()
-        for part in (test, others)
-    )
-    counts = _counts(others, layer)
-    pooled = np.asarray(counts.sum(0)).ravel() + 0.5
-    return [
-        (batch == name, counts.T @ (other_batch == name) + pooled / pooled.mean())
-        for name in pd.unique(batch)
-    ]

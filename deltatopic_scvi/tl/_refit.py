@@ -9,7 +9,7 @@ from anndata import AnnData
 
 def check_model_class(adata: AnnData, model_class: type) -> None:
     """Raise unless these are data and a class of model, in that order."""
-    if not (isinstance(adata, AnnData) and isinstance(model_class, type) and hasattr(model_class, "train")):
+    if not (hasattr(adata, "obs") and isinstance(model_class, type) and hasattr(model_class, "train")):
         raise TypeError(
             "Pass an AnnData and then a model's class, as in `(adata, DeltaTopic)`, not a "
             f"{type(adata).__name__} and a {type(model_class).__name__}."

@@ -82,7 +82,7 @@ def select_n_topics(
     # Building every model first finds a bad setting before any time is spent.
     for setting in settings:
         model = model_class(adata, **setting, **model_kwargs)
-    held_out = HeldOut(adata, model, seeds[0])
+    held_out = HeldOut(model, seeds[0])
     # The test cells are no validation set, or early stopping would see them.
     split = {"external_indexing": [held_out.train_rows, held_out.train_rows[:0], held_out.test_rows]}
     fits, by_cell = [], []

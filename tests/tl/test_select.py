@@ -9,6 +9,7 @@ from deltatopic_scvi.tl._held_out import HeldOut
 from deltatopic_scvi.tl._select import _recommend
 
 QUICK = {"train_kwargs": {"max_epochs": 12, "accelerator": "cpu"}, "progress": False, "seeds": 1}
+from tests import small
 
 
 @pytest.mark.parametrize("name", ["DeltaTopic", "NoisyTopic"])
@@ -49,7 +50,7 @@ def test_the_gain_of_the_truth_is_its_divergence_and_scored_genes_are_hidden():
             assert not seen.var_names.isin(gene_list).any()
             return rates[np.ix_(seen.obs_names.astype(int), gene_list.astype(int))]
 
-    held_out = HeldOut(adata, {"layer": None, "batch_key": None}, 0)
+    held_out = HeldOut(small.build(adata, dt.BALSAM), 0)
     assert held_out.gains(Oracle()).mean() == pytest.approx(
         0.75 * np.log(1.5) + 0.25 * np.log(0.5), abs=0.004
     )
