@@ -2,9 +2,10 @@
 
 import json
 import os
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from anndata import AnnData
 from mudata import MuData
@@ -123,12 +124,16 @@ def write_report(
     groupby: str | None = None,
     gene_sets: GeneSets | None = None,
     gene_symbols: str | None = None,
+    condition_key: str | None = None,
+    sample_key: str | None = None,
+    covariates: str | Sequence[str] = (),
+    reference: Any = None,
     fdr: float = 0.05,
     n_genes: int = 10,
     title: str | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Write one offline HTML page: convergence, the structure plot, and each topic's cells and genes.
+    """Write one offline HTML page with each topic's cells and genes.
 
     Parameters
     ----------
@@ -142,6 +147,8 @@ def write_report(
         Sets to test in each topic, in any form that `dt.tl.gsea` takes.
     gene_symbols
         A column of `var` with the names to show and to match gene sets by, if genes are named by id.
+    condition_key, sample_key, covariates, reference
+        As in `dt.tl.differential_usage`, whose results the page then shows.
     fdr
         The false discovery rate of the genes and gene sets that are listed.
     n_genes
@@ -163,8 +170,16 @@ def write_report(
         raise ValueError(f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
     require_new(path, overwrite)
     annotated = _annotated_copy(self, adata)
-    check_options(annotated, groupby, gene_symbols)
-    page = Report(self, annotated, groupby=groupby, gene_sets=gene_sets, gene_symbols=gene_symbols, fdr=fdr)
+    study = {
+        "condition_key": condition_key,
+        "sample_key": sample_key,
+        "covariates": covariates,
+        "reference": reference,
+    }
+    check_options(annotated, groupby, gene_symbols, **study)
+    page = Report(
+        self, annotated, groupby=groupby, gene_sets=gene_sets, gene_symbols=gene_symbols, fdr=fdr, **study
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
         partial.write_text(page.html(title=title, n_genes=n_genes), encoding="utf-8")

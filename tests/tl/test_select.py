@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 import deltatopic_scvi as dt
 from deltatopic_scvi.tl._held_out import HeldOut
 from deltatopic_scvi.tl._select import _recommend
+from tests import small
 
 QUICK = {"train_kwargs": {"max_epochs": 12, "accelerator": "cpu"}, "progress": False, "seeds": 1}
-from tests import small
 
 
 @pytest.mark.parametrize("name", ["DeltaTopic", "NoisyTopic"])
