@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import anndata
+import mudata
 import numpy as np
 import pandas as pd
 import pytest
@@ -114,7 +115,7 @@ def test_cell_rangers_hashtags_stay_out_and_samples_get_their_metadata(tmp_path)
 
 
 def test_a_sample_without_counts_within_one_file_is_refused(capsys):
-    good, blank = (layouts.as_anndata(layouts.random_counts(seed=seed)) for seed in (1, 2))
+    good, blank = (layouts.as_anndata(layouts.random_counts(20, seed=seed)) for seed in (1, 2))
     del blank.layers["unspliced"]
     anndata.concat({"good": good, "blank": blank}, join="outer", label="sample").write_h5ad("both.h5ad")
     assert fit("both.h5ad") == 1
@@ -144,7 +145,45 @@ def test_scoring_a_new_batch_keeps_the_topics():
     assert main(["score", "out/model", "new.h5ad", "--out", "scored"]) == 0
     before, after = (anndata.read_h5ad(f"{name}/annotated.h5ad") for name in ("out", "scored"))
     pd.testing.assert_frame_equal(after.varm["loadings_rho"], before.varm["loadings_rho"])
-    assert set(after.obs["batch"]) == {"query"}
+    models = (dt.DeltaTopic.load(f"{name}/model") for name in ("out", "scored"))
+    assert [model.module.n_batches for model in models] == [2, 3]
+
+
+def test_a_condition_is_tested_with_samples_as_replicates(tmp_path):
+    adata = simulated()
+    adata.obs["mouse"] = pd.Categorical(np.arange(adata.n_obs) % 6).astype(str)
+    adata.obs["age"] = np.linspace(0, 1, adata.n_obs)
+    adata.write_h5ad("study.h5ad")
+    (tmp_path / "mice.csv").write_text("mouse,diet\n0,fat\n1,fat\n2,fat\n3,lean\n4,lean\n5,lean\n")
+    design = "--sample-key mouse --condition-key diet --reference lean"
+    design += " --batch-key mouse --continuous-covariate-keys age"
+    assert fit("study.h5ad", "--metadata", "mice.csv", *design.split()) == 0
+    annotated = anndata.read_h5ad("out/annotated.h5ad")
+    expected = dt.tl.differential_usage(annotated, "diet", sample_key="mouse", reference="lean")
+    np.testing.assert_allclose(pd.read_csv("out/conditions.csv")["effect"], expected["effect"], rtol=1e-4)
+    setup = dt.DeltaTopic.load_registry("out/model")["setup_args"]
+    assert (setup["condition_key"], list(setup["continuous_covariate_keys"])) == ("diet", ["age"])
+
+
+def test_the_number_of_topics_may_be_left_to_the_data(capsys):
+    assert main(["fit", "data.h5ad", "--out", "out"]) == 0
+    n_topics = anndata.read_h5ad("out/annotated.h5ad").obsm["X_topics"].shape[1]
+    assert f"found in the data: {n_topics}." in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("arguments", [(), ("--backed", "--layer", "spliced")])
+def test_modalities_are_fitted_together_but_not_hashtags(arguments):
+    rna = simulated()
+    others = {name: anndata.AnnData(rna.layers["unspliced"][:, :6], rna.obs[[]]) for name in ("hto", "prot")}
+    for name, part in others.items():
+        part.var_names = name + part.var_names
+    mudata.MuData({**others, "rna": rna}).write("cite.h5mu")
+    assert fit("cite.h5mu", "--fdr", "1", *arguments) == 0
+    assert set(pd.read_csv("out/features.csv")["modality"]) == {"prot"}
+    assert main(["score", "out", "cite.h5mu", "--out", "scored"]) == 0
+    fitted, scored = (mudata.read_h5mu(f"{name}/annotated.h5mu") for name in ("out", "scored"))
+    np.testing.assert_allclose(scored.obsm["X_topics"], fitted.obsm["X_topics"], atol=1e-4)
 
 
 def test_streaming_writes_annotations_alone():
@@ -197,6 +236,7 @@ def test_earlier_results_go_only_when_asked_and_when_the_new_are_whole(tmp_path,
         (["data.h5ad", "--groupby", "other"], "error: `obs` has no column 'other'"),
         (["data.h5ad", "--batch-key", "other"], "no column 'other'"),
         (["data.h5ad", "--gene-sets", "notes.txt"], "No gene of the sets"),
+        (["data.h5ad", "--condition-key", "batch"], "--sample-key"),
         (["data.h5ad", "--gene-symbols", "other"], "`var` has no column 'other'"),
         (["data.h5ad", "--ambiguous", "spliced"], "--ambiguous auto"),
         (["data.h5ad", "--attach-to", "data.h5ad"], "Pass --replace-layers"),

@@ -1,19 +1,19 @@
-"""From the command's inputs to one AnnData, for `fit` and `score`."""
+"""From the command's inputs to one AnnData or MuData, for `fit` and `score`."""
 
 import warnings
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
 from anndata import AnnData
-from scipy import sparse
 
-from .._checks import some
-from .._keys import AMBIGUOUS, ATTACHED, SAMPLE, SPLICED, UNSPLICED, layer_names
+from .._keys import AMBIGUOUS, ATTACHED, RNA, SAMPLE, SPLICED, UNSPLICED, layer_names
 from ..io import attach_layers, attach_metadata, read_counts
 from ._folder import check_folder
+
+# Modalities that label cells, and whose counts would take over the topics.
+_LABELS = ("hto", "hashtag", "hashtags", "hashing", "cmo", "multiplexing", "crispr", "gdo")
 
 
 def given(options: Namespace, *names: str) -> dict[str, Any]:
@@ -29,13 +29,32 @@ def read(options: Namespace, *other_inputs: Path) -> Any:
     ]
     check_folder(options.out, overwrite=options.overwrite, inputs=[path for _, path in named] + others)
     data = _read_counts(_samples(named), options)
-    if not isinstance(data, AnnData):
-        name = "rna" if "rna" in data.mod else next(iter(data.mod))
-        print(f"Using the modality {name!r} of {list(data.mod)}.")
-        data = data[name]
     if options.metadata is not None:
         attach_metadata(data, options.metadata, sample_key=options.sample_key or SAMPLE)
-    return data
+    if isinstance(data, AnnData):
+        return data
+    for part in data.mod.values():  # each modality is written, and one is reported, with the cells' columns
+        shared = data.obs if part.obs_names.equals(data.obs_names) else data.obs.loc[part.obs_names]
+        for name in shared.columns.difference(part.obs.columns, sort=False):
+            if ":" not in name:  # MuData's copies of the modalities' own columns
+                part.obs[name] = shared[name].array
+    return data if data.n_mod > 1 else main_part(data)
+
+
+def modalities_to_fit(mdata: Any, options: Namespace) -> list[str]:
+    """Those that the user named, or else all but hashtags and guides; the genes first."""
+    named = options.modalities not in (None, ["all"])
+    names = [name for name in mdata.mod if named or name.lower() not in _LABELS] or list(mdata.mod)
+    return sorted(
+        names, key=lambda name: (name.lower() not in (RNA, "gex"), SPLICED not in mdata[name].layers)
+    )
+
+
+def main_part(data: Any, modality: str | None = None) -> AnnData:
+    """The AnnData that the report shows."""
+    if isinstance(data, AnnData):
+        return data
+    return data[modality or modalities_to_fit(data, Namespace(modalities=None))[0]]
 
 
 def _split_name(text: str) -> tuple[str | None, Path]:
@@ -93,15 +112,8 @@ def layer_or_x(name: str) -> str | None:
     return None if name == "X" else name
 
 
-def describe(adata: AnnData, layers: list[str | None], options: Namespace) -> None:
-    """Say what the model gets, and refuse it if a whole sample has no counts there."""
-    sources = {"X" if layer is None else f"layer {layer!r}": layer for layer in layers}
-    print(f"{adata.n_obs:,} cells x {adata.n_vars:,} genes, with the counts in {' and '.join(sources)}.")
-    if (samples := adata.obs.get(options.sample_key or SAMPLE)) is None:
-        return
-    for source, layer in sources.items():
-        matrix = adata.X if layer is None else adata.layers.get(layer)
-        if sparse.issparse(matrix) or isinstance(matrix, np.ndarray):
-            totals = pd.Series(np.asarray(matrix.sum(axis=1)).ravel()).groupby(samples.to_numpy()).sum()
-            if len(empty := totals.index[totals == 0]):
-                raise ValueError(f"Samples {some(empty)} have no counts in {source}. Leave them out.")
+def describe(adata: AnnData, layers: Iterable[str | None], modality: str | None = None) -> None:
+    """Say what the model gets."""
+    sources = " and ".join("X" if layer is None else f"layer {layer!r}" for layer in layers)
+    features = "genes" if modality is None else f"features of {modality!r}"
+    print(f"{adata.n_obs:,} cells x {adata.n_vars:,} {features}, with the counts in {sources}.")

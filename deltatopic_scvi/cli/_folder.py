@@ -9,6 +9,7 @@ from tempfile import mkdtemp
 
 MODEL, ANNOTATED, WORKBOOK = "model", "annotated.h5ad", "genes.xlsx"
 STRUCTURE, REPORT, ENRICHMENT = "structure.png", "report.html", "enrichment.csv"
+ANNOTATED_MUDATA, FEATURES, USAGE = "annotated.h5mu", "features.csv", "conditions.csv"
 
 MODEL_NAME = "model.pt"
 _MODEL_FILE = f"{MODEL}/{MODEL_NAME}"
@@ -20,7 +21,7 @@ def gene_table_name(component: str) -> str:
 
 # Exact names, of every model: whatever else lies in the folder is the user's.
 _RESULTS = (
-    *(_MODEL_FILE, ANNOTATED, WORKBOOK, STRUCTURE, REPORT, ENRICHMENT),
+    *(_MODEL_FILE, ANNOTATED, WORKBOOK, STRUCTURE, REPORT, ENRICHMENT, ANNOTATED_MUDATA, FEATURES, USAGE),
     *map(gene_table_name, ("beta", "rho", "delta")),
 )
 

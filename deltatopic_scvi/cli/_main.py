@@ -107,7 +107,12 @@ def _add_reading_options(add: Callable[..., object]) -> None:
     add("--sample-key", metavar="COLUMN", help="the obs column of sample names (default: sample)")
     add("--join", choices=("exact", "inner", "outer"), help="if samples differ in genes (default: exact)")
     add("--genes-in", choices=("rows", "columns"), help="for a text table (default: told from its names)")
-    add("--modalities", nargs="+", metavar="NAME", help="such as rna protein, or all (default: the genes)")
+    add(
+        "--modalities",
+        nargs="+",
+        metavar="NAME",
+        help="e.g. rna protein (default: the genes, or all of an h5mu)",
+    )
     add("--metadata", type=_path, metavar="CSV", help="more columns, with one row per sample or per cell")
     add("--backed", action="store_true", help="stream one h5ad or zarr from disk")
     add("--attach-to", type=_path, metavar="H5AD", help="fit this file's cells, with INPUT's layers added")
@@ -122,6 +127,13 @@ def _add_training_options(add: Callable[..., object]) -> None:
         help="default: deltatopic if there are spliced and unspliced layers, else balsam",
     )
     add("--n-topics", type=_at_least(1), metavar="N", help="default: from the data")
+    for kind in ("categorical", "continuous"):
+        add(
+            f"--{kind}-covariate-keys",
+            nargs="+",
+            metavar="COLUMN",
+            help="keep their effects out of the topics",
+        )
     add("--max-epochs", type=_at_least(1), metavar="N", help="default: until convergence")
     add("--batch-size", type=_at_least(1), metavar="N", help="cells per step (default: from the data)")
     add("--checkpoint-dir", type=_path, metavar="DIR", help="resume from here if the same command was killed")
@@ -141,4 +153,12 @@ def _add_result_options(add: Callable[..., object]) -> None:
     add("--groupby", metavar="COLUMN", help="cell types for the plot and report (default: the samples)")
     add("--gene-sets", type=_path, metavar="FILE", help="a GMT or JSON file of sets to test in every topic")
     add("--gene-symbols", metavar="COLUMN", help="the var column of symbols (default: one with a usual name)")
+    add("--condition-key", metavar="COLUMN", help="test each topic between these, with samples as replicates")
+    add(
+        "--covariates",
+        nargs="+",
+        metavar="COLUMN",
+        help="allow for these in that test; a donor pairs samples",
+    )
+    add("--reference", metavar="LEVEL", help="the condition to compare with (default: the first)")
     add("--fdr", type=_rate, default=0.05, help="false discovery rate of the tables (default: 0.05)")

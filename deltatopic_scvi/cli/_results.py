@@ -1,20 +1,24 @@
 """Training a model and writing its results, for every command."""
 
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 from anndata import AnnData
+from mudata import MuData
 
 from .. import report
-from .._checks import stopped_by_ctrl_c
+from .._checks import require_column, stopped_by_ctrl_c
 from .._genes import SYMBOL_COLUMNS
 from .._keys import SAMPLE
 from ..model import TopicModel
 from . import _folder
+from ._data import given
 
 _SLOTS = ("obsm", "varm", "obsp", "varp", "uns")
 
@@ -26,7 +30,22 @@ def contents(adata: AnnData, options: Namespace) -> dict[str, Any]:
     chosen = {
         "groupby": options.groupby or (sample_key if several else None),
         "gene_sets": options.gene_sets,
+        **given(options, "condition_key", "covariates", "reference"),
     }
+    if options.condition_key is None and (options.covariates or options.reference):
+        raise ValueError("--covariates and --reference apply only with --condition-key.")
+    if options.condition_key is not None and sample_key not in adata.obs:
+        raise ValueError(
+            f"Samples are the replicates of a condition, but the data has no column {sample_key!r}. Name theirs with "
+            "--sample-key."
+        )
+    if options.condition_key is not None or (options.sample_key and sample_key in adata.obs):
+        chosen["sample_key"] = sample_key
+    if options.reference is not None:  # a level may be a number
+        levels = require_column(adata.obs, options.condition_key, "obs").unique()
+        chosen["reference"] = next(
+            (level for level in levels if str(level) == options.reference), options.reference
+        )
     if options.gene_symbols is None and (column := _symbol_column(adata)):
         with suppress(ValueError):  # the gene sets may use the ids, and any other fault shows again below
             report.check_options(adata, gene_symbols=column, **chosen)
@@ -42,17 +61,17 @@ def _symbol_column(adata: AnnData) -> str | None:
 
 
 @contextmanager
-def folder(adata: AnnData, options: Namespace) -> Iterator[Path]:
+def folder(data: AnnData | MuData, options: Namespace) -> Iterator[Path]:
     """A place to write the results, which has shown that it can take the data's annotations."""
     with _folder.staged(options.out, overwrite=options.overwrite) as stage:
         try:
-            annotations_of(adata).write_h5ad(stage / _folder.ANNOTATED)
+            trial = write_data(data, stage, keep_counts=False)
         except (TypeError, ValueError, RuntimeError) as error:
             cause = " ".join([str(error), *getattr(error, "__notes__", ())])
             raise ValueError(
                 f"The input's annotations can't be saved as h5ad, so mend or remove this one: {cause}"
             ) from error
-        (stage / _folder.ANNOTATED).unlink()
+        trial.unlink()
         yield stage
     print(f"The results are in {options.out}. Start with {options.out / _folder.REPORT}.")
 
@@ -66,9 +85,19 @@ def train(model: TopicModel, stage: Path, **training: Any) -> None:
         model.save(stage / _folder.MODEL)
 
 
-def write_data(adata: AnnData, stage: Path, *, keep_counts: bool = True) -> None:
-    """Write the annotated data."""
-    (adata if keep_counts else annotations_of(adata)).write_h5ad(stage / _folder.ANNOTATED)
+def write_data(data: AnnData | MuData, stage: Path, *, keep_counts: bool = True) -> Path:
+    """Write the annotated data, and return its path."""
+    if isinstance(data, AnnData):
+        (data if keep_counts else annotations_of(data)).write_h5ad(stage / _folder.ANNOTATED)
+        return stage / _folder.ANNOTATED
+    with warnings.catch_warnings():  # mudata's notices about its own future, and features that share a name
+        warnings.filterwarnings("ignore", module="mudata")
+        if not keep_counts:
+            whole, data = data, MuData({name: annotations_of(part) for name, part in data.mod.items()})
+            data.obs, data.uns = whole.obs.copy(), dict(whole.uns)
+            data.obsm.update(whole.obsm)
+        data.write(stage / _folder.ANNOTATED_MUDATA)
+    return stage / _folder.ANNOTATED_MUDATA
 
 
 def write_report(model: TopicModel, adata: AnnData, stage: Path, **contents: Any) -> None:
@@ -76,13 +105,25 @@ def write_report(model: TopicModel, adata: AnnData, stage: Path, **contents: Any
     page = report.Report(model, adata, **contents)
     for name, table in page.gene_tables.items():
         report.write_csv(table, stage / _folder.gene_table_name(name))
-    sheets = dict(page.gene_tables)
-    if page.enrichment is not None:
-        sheets["enrichment"] = page.enrichment
-        report.write_csv(page.enrichment, stage / _folder.ENRICHMENT)
+    tables = {_folder.ENRICHMENT: page.enrichment, _folder.USAGE: page.usage}
+    tables[_folder.FEATURES] = _other_features(model, contents["fdr"])
+    tables = {name: table for name, table in tables.items() if table is not None}
+    for name, table in tables.items():
+        report.write_csv(table, stage / name)
+    sheets = page.gene_tables | {Path(name).stem: table for name, table in tables.items()}
     report.write_workbook(sheets, stage / _folder.WORKBOOK)
     (stage / _folder.STRUCTURE).write_bytes(page.structure_png)
     (stage / _folder.REPORT).write_text(page.html(), encoding="utf-8")
+
+
+def _other_features(model: Any, fdr: float) -> pd.DataFrame | None:
+    """The discoveries among proteins, peaks and whatever else was fitted with the genes."""
+    tables = {name: model.get_gene_table(fdr=fdr, modality=name) for name in model.modalities[1:]}
+    if not tables:
+        return None
+    return (
+        pd.concat(tables, names=["modality", None]).reset_index(level=0).rename(columns={"gene": "feature"})
+    )
 
 
 def annotations_of(adata: AnnData, **matrices: Any) -> AnnData:

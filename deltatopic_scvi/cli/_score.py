@@ -9,13 +9,11 @@ from anndata import AnnData
 from .._keys import SAMPLE, SPLICED, UNSPLICED, layer_names
 from . import _data, _folder
 
-_ONE_BATCH = "query"
-
 
 def run(options: Namespace) -> None:
     """Read, map, annotate and write."""
     saved = _model_folder(options.saved_model)
-    adata = _data.read(options, saved / _folder.MODEL_NAME)
+    data = _data.read(options, saved / _folder.MODEL_NAME)
 
     # Imported last, so that a mistake in the files shows before scvi has loaded.
     from .. import model as models
@@ -23,30 +21,39 @@ def run(options: Namespace) -> None:
 
     registry = models.TopicModel.load_registry(saved)
     model_cls, setup = getattr(models, registry["model_name"]), registry["setup_args"]
-    sources = _sources(adata, setup, options)
-    _data.describe(adata, list(sources.values()), options)
+    model = model_cls.load(saved, False, accelerator=options.accelerator)
+    main = model.modalities[0]
+    if len(model.modalities) > 1:
+        if not isinstance(data, AnnData) and main not in data.mod:
+            raise ValueError(
+                f"The results describe the modality {main!r}, but the input has {list(data.mod)}."
+            )
+        query = data
+    else:
+        data = _data.main_part(data, None if isinstance(data, AnnData) or main not in data.mod else main)
+        query = _with_layers_of(model, data, options)
+    adata = _data.main_part(query, main)
     contents = _results.contents(adata, options)
-    batch_key = _batch_key(adata, setup["batch_key"], options)
-    # The model finds the counts under the names that it was trained with.
-    matrices = {name: adata.X if layer is None else adata.layers[layer] for name, layer in sources.items()}
-    query = _results.annotations_of(adata, X=matrices.pop(None, None), layers=matrices)
+    batch_key = options.batch_key
+    if batch_key is None and setup["batch_key"] is not None:
+        batch_key = next(
+            (key for key in (setup["batch_key"], options.sample_key or SAMPLE) if key in adata.obs), None
+        )
 
-    with _results.folder(adata, options) as stage:
-        if batch_key is None:
-            model = model_cls.load(saved, False, accelerator=options.accelerator)
-            model.annotate(query)
-            model.save(stage / _folder.MODEL)
-        else:
+    with _results.folder(data, options) as stage:
+        if batch_key or setup["batch_key"] or setup.get("categorical_covariate_keys"):
             model = model_cls.load_query_data(
-                query, saved, batch_key=batch_key, accelerator=options.accelerator
+                query, model, batch_key=batch_key, accelerator=options.accelerator
             )
             _results.train(model, stage, seed=options.seed, accelerator=options.accelerator)
-            model.annotate(query)
+        model.annotate(query)
+        model.save(stage / _folder.MODEL, overwrite=True)
         print(f"Scored the {model.n_topics} topics of the {model_cls.__name__} in {saved}.")
-        layers = {name: adata.layers[name] for name in layer_names(adata)}
-        annotated = _results.annotations_of(query, X=adata.X, layers=layers, raw=adata.raw)
-        _results.write_data(annotated, stage, keep_counts=not options.backed)
-        _results.write_report(model, query, stage, **contents)
+        if query is not data:
+            layers = {name: data.layers[name] for name in layer_names(data)}
+            data = _results.annotations_of(query, X=data.X, layers=layers, raw=data.raw)
+        _results.write_data(data, stage, keep_counts=not options.backed)
+        _results.write_report(model, adata, stage, **contents)
 
 
 def _model_folder(path: Path) -> Path:
@@ -58,31 +65,24 @@ def _model_folder(path: Path) -> Path:
     )
 
 
-def _sources(adata: AnnData, setup: dict[str, Any], options: Namespace) -> dict[str | None, str | None]:
-    """For each layer of the model, the one that holds those counts in the new data. None is `X`."""
-    present = layer_names(adata)
-    if "spliced_layer" not in setup:
-        own = setup["layer"]
-        sources = {own: own if own in present and not options.layer else _data.counts_layer(adata, options)}
-    else:
-        sources = {}
-        for usual in (SPLICED, UNSPLICED):
-            own, chosen = setup[f"{usual}_layer"], getattr(options, f"{usual}_layer")
-            if found := chosen or next((name for name in (own, usual) if name in present), None):
-                sources[own] = _data.layer_or_x(found)
-        if options.layer or setup["spliced_layer"] not in sources:
-            sources[setup["spliced_layer"]] = _data.counts_layer(adata, options)
+def _with_layers_of(model: Any, adata: AnnData, options: Namespace) -> AnnData:
+    """The new data, with its counts under the names that the model was trained with."""
+    from ._results import annotations_of
+
+    present, (first, *second) = layer_names(adata), model.count_layers
+
+    def source(chosen: str | None, *usual: str | None) -> str | None:
+        return chosen or next((name for name in usual if name in present), None)
+
+    found = source(options.layer or options.spliced_layer, first, SPLICED if second else None)
+    sources = {first: _data.layer_or_x(found) if found else _data.counts_layer(adata, options)}
+    if second and (found := source(options.unspliced_layer, *second, UNSPLICED)):
+        sources[second[0]] = _data.layer_or_x(found)
     for layer in sources.values():
         if adata.X is None if layer is None else layer not in present:
             raise ValueError(f"The input has no {layer or 'X'!r}. Its layers are {present}.")
-    return sources
-
-
-def _batch_key(adata: AnnData, of_model: str | None, options: Namespace) -> str | None:
-    """A model with batches needs one for each new cell: by default its own column, the samples, or one for all."""
-    if options.batch_key or of_model is None:
-        return options.batch_key
-    if found := next((key for key in (of_model, options.sample_key or SAMPLE) if key in adata.obs), None):
-        return found
-    adata.obs[of_model] = _ONE_BATCH
-    return of_model
+    _data.describe(adata, sources.values())
+    if all(name == layer for name, layer in sources.items()):
+        return adata
+    matrices = {name: adata.X if layer is None else adata.layers[layer] for name, layer in sources.items()}
+    return annotations_of(adata, X=matrices.pop(None, None), layers=matrices)

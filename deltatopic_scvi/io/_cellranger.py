@@ -11,11 +11,11 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from .._keys import GENE_ID, GENE_SYMBOL
+from .._keys import GENE_ID, GENE_SYMBOL, RNA
 from .._sparse import check_offsets, check_structure
 from ._builder import as_counts, select
 from ._damage import check_sizes
-from ._features import RNA, Modalities, from_features
+from ._features import Modalities, from_features
 from ._limits import check_shape
 
 

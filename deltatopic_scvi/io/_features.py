@@ -11,6 +11,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from .._genes import TYPE_COLUMNS, is_gene
+from .._keys import RNA
 from ._builder import as_counts, select
 from ._naming import with_gene_names
 
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
 Modalities = dict[str, AnnData]
 
-RNA = "rna"
 FEATURE_TYPES = TYPE_COLUMNS[0]
 GENE_EXPRESSION = "Gene Expression"
 _MODALITIES = {

@@ -9,11 +9,11 @@ import pandas as pd
 from anndata import AnnData
 
 from .._checks import require_choice
-from .._keys import AMBIGUOUS, SAMPLE, SPLICED, UNSPLICED
+from .._keys import AMBIGUOUS, RNA, SAMPLE, SPLICED, UNSPLICED
 from ._builder import as_counts
 from ._cellranger import join_genomes
 from ._dialects import adopt_splicing_layers
-from ._features import RNA, Modalities, as_mudata, genes_with_rest, split
+from ._features import Modalities, as_mudata, genes_with_rest, split
 from ._files import CONVERT_FIRST, extension, option
 from ._locate import TABLE_EXTENSIONS, locate
 from ._quantifiers import Output

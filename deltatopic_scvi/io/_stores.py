@@ -13,12 +13,12 @@ import zarr
 from anndata import AnnData
 from anndata.abc import CSCDataset
 
-from .._keys import layer_names
+from .._keys import RNA, layer_names
 from ._backed import open_backed, open_matrix
 from ._cellranger import matrix_groups, read_h5
 from ._damage import check_loaded, check_sizes, check_stored
 from ._dialects import holds_counts, lacks_counts, with_raw_counts
-from ._features import RNA, Modalities
+from ._features import Modalities
 from ._files import CONVERT_FIRST, naming, open_bytes
 from ._loom import read_loom
 from ._writable import make_writable, mend
@@ -66,8 +66,8 @@ def _read_hdf5(path: Path, source: Path, *, backed: bool, by_symbol: bool) -> Sa
             raise
         raise ValueError(
             f"{source} is not a complete loom, h5ad, h5mu or Cell Ranger file ({error}). Copy it again. A table "
-            "of counts must end in .csv, .tsv or .txt, "
-            "an archive must be unpacked, and R's objects must be saved as h5ad or mtx."
+            "of counts must end in .csv, .tsv or .txt, an archive must be unpacked, and "
+            "R's objects must be saved as h5ad or mtx."
         ) from error
     try:
         is_loom = all(name in file for name in ("matrix", "row_attrs", "col_attrs"))
@@ -122,9 +122,8 @@ def _read_anndata(root: Any, source: Path, *, backed: bool, by_symbol: bool) -> 
         adata = anndata.read_h5ad(root.filename)
     else:
         adata = anndata.read_zarr(root) if root.name == "/" else anndata.io.read_elem(root)
-        adata = (
-            AnnData(**adata) if isinstance(adata, dict) else adata
-        )  # the first h5mu files don't say what it is
+        if isinstance(adata, dict):  # early h5mu files don't say what a modality is
+            adata = AnnData(**adata)
     check_loaded(adata, source)
     make_writable(adata)
     if (adata.raw is not None or (backed and _has_raw(root))) and lacks_counts(adata):
