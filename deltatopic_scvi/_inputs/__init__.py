@@ -1,6 +1,5 @@
 """Turn what users pass as proportions, loadings or cell labels into checked tables."""
 
-from .._genes import match_genes, without_ensembl_version
 from ._cells import (
     MAX_GROUPS,
     Labels,
@@ -48,7 +47,6 @@ __all__ = [
     "gene_symbols_of",
     "has_counts",
     "holds_topic",
-    "match_genes",
     "negligible_loading",
     "numeric_table",
     "pick_topics",
@@ -60,5 +58,4 @@ __all__ = [
     "used_topics",
     "with_expression",
     "within_blocks",
-    "without_ensembl_version",
 ]

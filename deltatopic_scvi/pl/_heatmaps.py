@@ -11,7 +11,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.patches import Rectangle
 
-from .. import tl
+from .. import stats, tl
 from .._checks import require_choice
 from .._inputs import (
     Components,
@@ -106,12 +106,14 @@ def top_genes(
 
 
 def _pick_genes(table: pd.DataFrame, n_genes: int | None, direction: str) -> list[str]:
-    strengths = {"up": table, "down": -table, "both": table.abs()}
-    require_choice("direction", direction, strengths)
     if n_genes is None:
         n_genes = int(np.clip(64 // table.shape[1], 1, 10))
-    best = (column[column > 0].nlargest(n_genes).index for _, column in strengths[direction].items())
-    genes = list(dict.fromkeys(gene for names in best for gene in names))
+    ranked, signs = (
+        stats.top_genes(table, n_genes, direction),
+        {"up": [1], "down": [-1], "both": [1, -1]}[direction],
+    )
+    best = (table[topic][names.dropna()] for topic, names in ranked.items())
+    genes = list(dict.fromkeys(gene for top in best for gene in top.index[np.sign(top).isin(signs)]))
     if not genes:
         raise ValueError(f"No gene to draw with `direction={direction!r}` and `n_genes={n_genes}`.")
     return genes

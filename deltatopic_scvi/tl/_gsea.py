@@ -124,6 +124,8 @@ def _matched_pvalues(
 ) -> np.ndarray:
     """Two-sided, for the weight that each set has at the end where its enrichment score lies."""
     pvalues, strata = np.ones(len(scores)), strata_of(level)
+    if not strata.any():  # a small panel is one stratum, whose matched sets are the plain random ones
+        return np.zeros(len(scores))
     for sign in (1, -1):
         rows = np.flatnonzero(sign * scores > 0)
         weights = np.sqrt(np.maximum(sign * values - negligible, 0))

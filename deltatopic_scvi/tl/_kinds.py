@@ -7,7 +7,10 @@ from .._inputs import holds_topic
 
 _OWN, _SHARED = "own", "shared"
 _MOST_CELLS = 50_000  # more don't change the answer
-_STANDS_ALONE = 0.6  # of a topic and the cell's next largest; an even mixture has a half
+_PEAK_CELLS = 5
+_STANDS_ALONE = (
+    0.62  # of a topic and the next largest, in cells with over half of its peak; an even mixture has a half
+)
 _SEVERAL_HOSTS = 1.6  # the effective number when a second host has a quarter of the topic
 _SIZEABLE = 0.3  # of a topic's mean in its top group; cell types answer one stimulus with unequal strength
 _MIN_CELLS = 10  # in a smaller group, one doublet would decide
@@ -18,6 +21,7 @@ def kinds_without_labels(used: pd.DataFrame) -> pd.Series:
     sample = used.iloc[:: max(len(used) // _MOST_CELLS, 1)]
     theta, kinds = sample.to_numpy().copy(), pd.Series(_OWN, used.columns, object)
     weights = theta * holds_topic(sample)
+    peaks = np.sort(theta, axis=0)[-_PEAK_CELLS:][0]
     while (kinds == _OWN).sum() > 2:
         order = np.argpartition(-theta, 1, axis=1)[:, :2]
         candidates = {}
@@ -25,7 +29,7 @@ def kinds_without_labels(used: pd.DataFrame) -> pd.Series:
             cells = np.flatnonzero(weights[:, topic])
             host = np.where(order[cells, 0] == topic, order[cells, 1], order[cells, 0])
             own, beside = weights[cells, topic], theta[cells, host]
-            alone = np.average(own / (own + beside), weights=own)
+            alone = np.average(own / (own + beside), weights=own * (own >= min(peaks[topic], own.max()) / 2))
             hosted = np.bincount(host, own * beside)
             if alone < _STANDS_ALONE and hosted.sum() ** 2 >= _SEVERAL_HOSTS * (hosted**2).sum():
                 candidates[topic] = alone
@@ -45,6 +49,13 @@ def kinds_by_label(used: pd.DataFrame, groups: pd.Categorical) -> pd.DataFrame:
     held = used.where(holds_topic(used), 0).groupby(groups, observed=True).mean()
     sizeable = (held.loc[large] >= _SIZEABLE * held.max()) & (held.loc[large] > 0)
     # Groups that one topic leads are one family, so finer labels don't make a T-cell topic shared.
-    n_families = sizeable.groupby(means.loc[large].idxmax(axis=1).to_numpy()).any().sum()
-    kinds = pd.Series(np.where(n_families > 1, _SHARED, _OWN), used.columns, object)
+    leaders = means.loc[large].idxmax(axis=1)
+    n_families = sizeable.groupby(leaders.to_numpy()).any().sum()
+    # Related types borrow a little of each other's topics, which stay their own unless most families do.
+    is_identity = (
+        used.columns.isin(leaders)
+        & (kinds_without_labels(used) == _OWN)
+        & (n_families <= leaders.nunique() / 2)
+    )
+    kinds = pd.Series(np.where((n_families > 1) & ~is_identity, _SHARED, _OWN), used.columns, object)
     return pd.DataFrame({"kind": kinds, "top_group": means.idxmax().astype(object)})

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import stats
+from scipy import special, stats
 
 from .._checks import require_count
 from .._gene_sets import GeneSets, membership
@@ -17,7 +17,9 @@ from .._inputs import (
     stored_components,
     topics_with_genes,
 )
+from ..stats import top_genes
 
+_TINY = np.finfo(float).tiny
 _N_TOP = 50
 _ENOUGH_GENES = 15  # of the top ones, for a large set to name the topic; a marker list needs half of its own
 _LEVEL = 0.05  # that any of the sets overlaps this much by chance
@@ -67,10 +69,13 @@ def suggest_names(
         )
     else:
         table = as_loadings(loadings)
-    least = negligible_loading(table)
-    tops = dict.fromkeys(table, table.index[:0])
-    tops |= {
-        topic: table[topic][table[topic] > least].nlargest(_N_TOP).index for topic in topics_with_genes(table)
+    least, live = negligible_loading(table), topics_with_genes(table)
+    if not least and len(live) > 1:
+        # Factors such as NMF's are levels, in which abundant genes would lead every topic.
+        table = special.rel_entr(table, table[live].mean(axis=1).to_numpy()[:, None] + _TINY)
+    tops = {
+        topic: pd.Index([gene for gene in genes.dropna() if table.at[gene, topic] > least])
+        for topic, genes in top_genes(table, _N_TOP, "up").items()
     }
     by_set = {} if gene_sets is None else _best_sets(tops, table.index, gene_sets)
     uses = Counter(by_set.values())

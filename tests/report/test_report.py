@@ -72,7 +72,7 @@ def test_symbols_stand_in_for_ids(tmp_path):
     )
     raised = adata.var["symbol"][model.get_loadings()["topic_1"].nlargest(16).index].dropna()
     part = section(
-        page_of(model, tmp_path, adata, gene_symbols="symbol", gene_sets={"up": raised}, fdr=0.2), "topic_1"
+        page_of(model, tmp_path, adata, gene_symbols="symbol", gene_sets={"up": raised}), "topic_1"
     )
     assert [row[0] for row in rows(part, "beta")[:2]] == [top[0].replace("gene_", "S"), top[1]]
     assert rows(part, "enrichment")[0][0] == "up"
