@@ -18,10 +18,17 @@ class Layer:
     """Reads the layer `key` of `adata`, or `X`; with no `adata`, every cell lacks the layer.
 
     `features` are the model's, and `row_places` each cell's row in `adata` or -1, if the two differ.
+    Errors say `where` the layer is.
     """
 
     def __init__(
-        self, adata: AnnData | None, key: str | None, features: pd.DataFrame, row_places: Rows | None = None
+        self,
+        adata: AnnData | None,
+        key: str | None,
+        features: pd.DataFrame,
+        row_places: Rows | None = None,
+        *,
+        where: str = "",
     ) -> None:
         self._row_places, self._n_features = row_places, len(features)
         self.measured = torch.ones(len(features), dtype=torch.float32)
@@ -33,6 +40,7 @@ class Layer:
         self.matrix = CountMatrix(source, key, places, len(features))
         if source is not adata:
             self.matrix.name = "`adata.raw.X`"
+        self.matrix.name += where
         if places is not None:
             self.measured[:] = torch.from_numpy(np.isin(np.arange(len(features)), places))
 

@@ -127,8 +127,11 @@ class Registration:
                     )
 
     def _describe(self, field: CountsField) -> str:
-        where = "`adata.X`" if field.attr_key is None else f"Layer {field.attr_key!r}"
-        return f"{where} of the modality {field.modality!r}" if self.in_mudata else where
+        matrix = "`adata.X`" if field.attr_key is None else f"Layer {field.attr_key!r}"
+        return matrix + self._where(field.modality)
+
+    def _where(self, modality: str) -> str:
+        return f" of the modality {modality!r}" if self.in_mudata else ""
 
     def _state(self, field: Any) -> dict[str, Any]:
         return self._registry["field_registries"][field.registry_key]["state_registry"]
@@ -236,6 +239,8 @@ class Registration:
             if not keys:  # another study keeps its counts where it likes
                 keys = {next(iter(wanted)): None} if holds_counts(source_of_x(adata)) else wanted
         return {
-            layer: Layer(adata, keys[layer], features, rows) if layer in keys else Layer(None, None, features)
+            layer: Layer(adata, keys[layer], features, rows, where=self._where(modality))
+            if layer in keys
+            else Layer(None, None, features)
             for layer in wanted
         }

@@ -123,3 +123,20 @@ def test_noisy_topic_with_known_conditions():
 def test_refusals(options, message):
     with pytest.raises((ValueError, KeyError, NotImplementedError), match=message):
         trained("BALSAM").differential_expression(**options)
+
+
+@pytest.mark.parametrize("batch_correction", [False, True])
+def test_genes_in_parts_get_what_scvi_gives_them_together(model, monkeypatch, batch_correction):
+    options = {"groupby": "label", "group1": "a", "mode": "change", "n_samples_overall": 200, "silent": True}
+    options |= {"batch_correction": batch_correction, "threshold_counts": 1.0}
+    together = model.differential_expression(**options).sort_index()
+    monkeypatch.setattr("deltatopic_scvi.interop._differential._VALUES_AT_ONCE", 200 * 25)
+    parts = model.differential_expression(**options).sort_index()
+    assert together["pseudocounts"].iloc[0] > 1e-8
+    for column in ("pseudocounts", "lfc_mean", "scale1", "proba_de"):
+        np.testing.assert_allclose(
+            parts[column],
+            together[column],
+            rtol=1e-3,
+            atol=0.01 * (column == "proba_de") + 1e-5 * (column == "lfc_mean"),
+        )

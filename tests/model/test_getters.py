@@ -132,3 +132,35 @@ def test_mistakes_get_a_message(trained, counts):
     for getter in (untrained.get_latent_representation, untrained.get_loadings, untrained.get_elbo):
         with pytest.raises(RuntimeError, match="isn't trained"):
             getter()
+
+
+def test_batch_size_changes_no_score(trained):
+    for getter, options in [(trained.get_elbo, {}), (trained.get_marginal_ll, {"n_mc_samples": 3})]:
+        whole, cut = (getter(batch_size=size, return_mean=False, **options) for size in (None, 37))
+        np.testing.assert_allclose(cut, whole, rtol=1e-5)
+
+
+def test_scvis_getter_arguments(trained):
+    mean, draw = (trained.get_latent_representation(give_mean=flag, mc_samples=10) for flag in (True, False))
+    assert 1e-3 < np.abs(draw - mean).mean() < 0.1
+    expected = trained.get_normalized_expression(library_size="latent")
+    np.testing.assert_allclose(
+        expected.sum(axis=1), np.ravel(trained.adata.layers["spliced"].sum(1)), rtol=1e-4
+    )
+    draws = trained.get_normalized_expression(n_samples=3, return_mean=False)
+    assert draws.shape == (3, 300, 150)
+    np.testing.assert_allclose(trained.get_normalized_expression(n_samples=3), draws.mean(0), rtol=1e-5)
+
+
+def test_the_module_runs_on_a_batch_of_scvis_own_loader():
+    adata = small.simulate(n_batches=2)
+    adata.obs["age"] = range(300)
+    setup = {"batch_key": "batch", "continuous_covariate_keys": ["age"]}
+    model, losses = small.train(small.build(adata, setup=setup), max_epochs=1, finish=False), []
+    for batch in (
+        next(iter(model._make_data_loader(adata, batch_size=50))),
+        model.read().read(np.arange(50)),
+    ):
+        model.module.seed(0)
+        losses.append(model.module(batch)[2].loss.item())
+    assert losses[0] == losses[1]

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import deltatopic_scvi as dt
+from deltatopic_scvi.model._storage import pick_device
 from tests import small
+from tests.model import make_fixtures
 
 FIXTURES = Path(__file__).parent / "saved"
 
@@ -150,3 +152,33 @@ def test_loading_runs_no_code_from_the_file(tmp_path, write):
         with pytest.raises(ValueError, match=r"could run code|not a model file"):
             read(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_new_fixtures_pass_the_test_of_released_ones(tmp_path):
+    make_fixtures.make(tmp_path)
+    for folder in tmp_path.iterdir():
+        test_models_saved_by_released_versions_give_their_results(folder)
+
+
+def test_a_migrated_model_keeps_the_papers_prior_and_saves_again(tmp_path):
+    model = dt.DeltaTopic.load(FIXTURES / "format_1/DeltaTopic", accelerator="cpu")
+    model.save(tmp_path)
+    again = dt.DeltaTopic.load(tmp_path, model.adata.copy(), "cpu")
+    assert again.module.spec.proportion_prior == "normal"
+    pd.testing.assert_frame_equal(again.get_velocity(), model.get_velocity())
+
+
+def test_an_earlier_models_data_is_neither_attached_nor_lost(trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    trained.save("~/model", save_anndata=True)
+    assert dt.DeltaTopic.load("~/model").adata is not None
+    trained.save("~/model", overwrite=True)
+    assert dt.DeltaTopic.load("~/model").adata is None
+    assert (tmp_path / "model/adata.h5ad").exists()
+
+
+def test_gpu_means_a_macs_where_there_is_no_cuda(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert pick_device("gpu", "auto").type == "mps"
