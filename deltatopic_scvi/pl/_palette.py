@@ -28,7 +28,7 @@ def _colors() -> list[str]:
     grid = np.stack(np.meshgrid(*[np.linspace(0.08, 0.96, 12)] * 3), axis=-1).reshape(-1, 3)
     lightness, chroma = _oklab(grid)[:, 0], np.hypot(*_oklab(grid)[:, 1:].T)
     # Grey is kept for "other", and the extremes vanish against the page or the text.
-    grid = grid[(lightness > 0.36) & (lightness < 0.9) & (chroma > 0.06) & (chroma < 0.21)]
+    grid = grid[(lightness > 0.36) & (lightness < 0.85) & (chroma > 0.06) & (chroma < 0.21)]
     looks = _oklab(grid)
     distance = np.linalg.norm(looks[:, None] - _oklab(np.array(chosen)), axis=2).min(axis=1)
     while len(chosen) < _N_COLORS:
