@@ -137,6 +137,17 @@ def test_scoring_gives_what_the_model_gives_wherever_the_counts_lie(tmp_path):
     assert main(["score", "out/model", "new.csv", "--out", "out", "--overwrite"]) == 1
 
 
+def test_a_model_of_ids_scores_and_reports_symbols(tmp_path):
+    counts = layouts.random_counts(30, 12)
+    assert fit(layouts.cellranger_h5(tmp_path / "a.h5", counts), "--var-names", "id") == 0
+    pd.DataFrame(counts.spliced, counts.barcodes, counts.symbols).to_csv("new.csv")
+    assert main(["score", "out", "new.csv", "--out", "scored", "--fdr", "1"]) == 0
+    table = pd.read_csv("scored/genes_beta.csv")
+    assert dict(zip(table["gene"], table["symbol"], strict=True)) == dict(
+        zip(counts.ids, counts.symbols, strict=True)
+    )
+
+
 def test_scoring_a_new_batch_keeps_the_topics():
     assert fit("data.h5ad", "--batch-key", "batch") == 0
     new = simulated()

@@ -15,12 +15,13 @@ from mudata import MuData
 from .. import report
 from .._checks import require_column, stopped_by_ctrl_c
 from .._genes import SYMBOL_COLUMNS
-from .._keys import SAMPLE
+from .._keys import GENE_SYMBOL, SAMPLE
 from ..model import TopicModel
 from . import _folder
 from ._data import given
 
 _SLOTS = ("obsm", "varm", "obsp", "varp", "uns")
+_NAMED_BY_SYMBOL = 0.5  # not all, since repeated symbols get a suffix
 
 
 def contents(adata: AnnData, options: Namespace) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def contents(adata: AnnData, options: Namespace) -> dict[str, Any]:
 def _symbol_column(adata: AnnData) -> str | None:
     """The column of symbols, if the genes are not named by them."""
     column = next((name for name in SYMBOL_COLUMNS if name in adata.var), None)
-    return column if column and adata.var_names.isin(adata.var[column]).mean() < 0.5 else None
+    return column if column and adata.var_names.isin(adata.var[column]).mean() < _NAMED_BY_SYMBOL else None
 
 
 @contextmanager
@@ -104,6 +105,8 @@ def write_report(model: TopicModel, adata: AnnData, stage: Path, **contents: Any
     """Write the tables, the plot and the page."""
     page = report.Report(model, adata, **contents)
     for name, table in page.gene_tables.items():
+        if not model.genes.isin(adata.var_names).all():
+            _add_models_symbols(table, model)
         report.write_csv(table, stage / _folder.gene_table_name(name))
     tables = {_folder.ENRICHMENT: page.enrichment, _folder.USAGE: page.usage}
     tables[_folder.FEATURES] = _other_features(model, contents["fdr"])
@@ -114,6 +117,15 @@ def write_report(model: TopicModel, adata: AnnData, stage: Path, **contents: Any
     report.write_workbook(sheets, stage / _folder.WORKBOOK)
     (stage / _folder.STRUCTURE).write_bytes(page.structure_png)
     (stage / _folder.REPORT).write_text(page.html(), encoding="utf-8")
+
+
+def _add_models_symbols(table: pd.DataFrame, model: TopicModel) -> None:
+    """A reference's genes may be ids that the new data doesn't have, but it remembers their symbols."""
+    symbols = model.registration.features().get(GENE_SYMBOL)
+    if symbols is not None and model.genes.isin(symbols).mean() < _NAMED_BY_SYMBOL:
+        symbols = symbols[(symbols != "") & ~symbols.index.duplicated()]
+        table.drop(columns="symbol", errors="ignore", inplace=True)
+        table.insert(2, "symbol", table["gene"].map(symbols).fillna(table["gene"]))
 
 
 def _other_features(model: Any, fdr: float) -> pd.DataFrame | None:

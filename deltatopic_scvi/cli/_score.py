@@ -19,18 +19,13 @@ def run(options: Namespace) -> None:
     from .. import model as models
     from . import _results
 
-    registry = models.TopicModel.load_registry(saved)
-    model_cls, setup = getattr(models, registry["model_name"]), registry["setup_args"]
-    model = model_cls.load(saved, False, accelerator=options.accelerator)
-    main = model.modalities[0]
+    model = models.TopicModel.load(saved, False, accelerator=options.accelerator)
+    setup, present = model.registry["setup_args"], getattr(data, "mod", {})
+    main = next((name for name in model.modalities if name in present), None)
     if len(model.modalities) > 1:
-        if not isinstance(data, AnnData) and main not in data.mod:
-            raise ValueError(
-                f"The results describe the modality {main!r}, but the input has {list(data.mod)}."
-            )
         query = data
     else:
-        data = _data.main_part(data, None if isinstance(data, AnnData) or main not in data.mod else main)
+        data = _data.main_part(data, main)
         query = _with_layers_of(model, data, options)
     adata = _data.main_part(query, main)
     contents = _results.contents(adata, options)
@@ -42,13 +37,13 @@ def run(options: Namespace) -> None:
 
     with _results.folder(data, options) as stage:
         if batch_key or setup["batch_key"] or setup.get("categorical_covariate_keys"):
-            model = model_cls.load_query_data(
+            model = type(model).load_query_data(
                 query, model, batch_key=batch_key, accelerator=options.accelerator
             )
             _results.train(model, stage, seed=options.seed, accelerator=options.accelerator)
         model.annotate(query)
         model.save(stage / _folder.MODEL, overwrite=True)
-        print(f"Scored the {model.n_topics} topics of the {model_cls.__name__} in {saved}.")
+        print(f"Scored the {model.n_topics} topics of the {type(model).__name__} in {saved}.")
         if query is not data:
             layers = {name: data.layers[name] for name in layer_names(data)}
             data = _results.annotations_of(query, X=data.X, layers=layers, raw=data.raw)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections.abc import Callable
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
@@ -52,18 +53,21 @@ def _refuse_overwriting_stores_in_use() -> None:
     """Give zarr the rule that HDF5 has: a file that is being read can't be opened for overwriting.
 
     anndata empties the store first, and then copies the matrices from it. Views, copies and `anndata.io` all
-    write that way, so no method of one AnnData could stop it. They do all go through `zarr.open_group`.
+    write that way, so no method of one AnnData could stop it. They all go through these two calls.
     """
-    open_group = zarr.open_group
+    for name in ("open", "open_group"):
+        setattr(zarr, name, _unless_in_use(getattr(zarr, name)))
 
-    @wraps(open_group)
-    def open_unless_in_use(store: Any = None, **options: Any) -> zarr.Group:
+
+def _unless_in_use(open_store: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(open_store)
+    def open_unless_in_use(store: Any = None, *args: Any, **options: Any) -> Any:
         folder = store.root if isinstance(store, LocalStore) else store
         if options.get("mode") == "w" and isinstance(folder, str | os.PathLike):
             _require_unused(Path(folder, options.get("path") or ""))
-        return open_group(store, **options)
+        return open_store(store, *args, **options)
 
-    zarr.open_group = open_unless_in_use  # type: ignore[assignment]
+    return open_unless_in_use
 
 
 def _require_unused(folder: Path) -> None:

@@ -15,8 +15,11 @@ _FILTERED = ("counts_filtered", "filtered", "Velocyto/filtered", "*Solo.out/Velo
 _UNFILTERED = ("counts_unfiltered", "raw", "Velocyto/raw", "*Solo.out/Velocyto/raw")
 _OTHER = ("alevin", "af_quant/alevin", "velocyto")
 
-_CELL_RANGER = ("", "outs/", "count/", "per_sample_outs/*/count/", "outs/per_sample_outs/*/count/")
-_CELL_RANGER += ("per_sample_outs/*/", "outs/per_sample_outs/*/", "multi/count/", "outs/multi/count/")
+_CELL_RANGER = [
+    outs + below
+    for below in ("", "count/", "per_sample_outs/*/count/", "per_sample_outs/*/", "multi/count/")
+    for outs in ("", "outs/")
+]
 _STARSOLO = ("", "*Solo.out/")
 
 

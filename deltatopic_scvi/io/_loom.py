@@ -80,7 +80,8 @@ def _read_layers(file: h5py.File, source: Path) -> dict[str, sparse.csr_matrix]:
 
 def _read_attributes(group: h5py.Group, length: int, source: Path) -> tuple[pd.DataFrame, dict]:
     """The one-dimensional attributes as a table, and the others."""
-    arrays, paths = {}, []
+    arrays = {}
+    paths: list[str] = []
     group.visit(paths.append)  # a slash in a name makes a group
     for path, dataset in ((path, group[path]) for path in paths if isinstance(group[path], h5py.Dataset)):
         if dataset.shape[:1] != (length,):

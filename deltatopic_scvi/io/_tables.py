@@ -182,7 +182,9 @@ def _blocks(lines: Iterable[str], size: int) -> Iterator[list[str]]:
 def _read_body(lines: Iterable[str], layout: _Layout, path: Path) -> tuple[sparse.csr_matrix, pd.DataFrame]:
     """The numbers as the table has them, and its columns of text."""
     texts: dict[int, list[str]] = {place: [] for place in layout.text_columns}
-    keepers = {place: lambda text, kept=kept: kept.append(text.strip()) or 0 for place, kept in texts.items()}
+    keepers: Any = {
+        place: lambda text, kept=kept: kept.append(text.strip()) or 0 for place, kept in texts.items()
+    }
     places, builder, n_rows = layout.count_columns, CountsBuilder(), 0
     delimiter = None if layout.separator == " " else layout.separator
     for block in _blocks(lines, max(1, CHUNK_VALUES // len(layout.header))):
