@@ -55,7 +55,7 @@ class Layer:
         if self.matrix is not None and present.any():
             counts = self.matrix.read(places[present])
             genes, values, lengths[1:][present] = counts.genes, counts.values, np.diff(counts.host_offsets)
-            per_cell[:, present] = torch.stack([counts.totals, counts.log_coefficients])
+            per_cell[:, torch.from_numpy(present)] = torch.stack([counts.totals, counts.log_coefficients])
         return SparseCounts(lengths.cumsum(), genes, values, per_cell[0], per_cell[1], self._n_features)
 
 

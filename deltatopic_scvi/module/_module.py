@@ -108,7 +108,8 @@ class TopicModule(BaseModuleClass):
 
     def weights(self, generator: torch.Generator | None = None) -> tuple[Weights, torch.Tensor]:
         """Every layer's weights, drawn with a `generator` or else at their mean, and all global divergences."""
-        weights, divergences = {}, []
+        weights: Weights = {}
+        divergences = []
         for decoder in self.decoders.values():
             own, divergence = decoder.weights(generator)
             weights |= own
@@ -151,7 +152,7 @@ class TopicModule(BaseModuleClass):
                     cast(NoisyDecoder, part).pure_log_likelihoods(cells, weights)
                     for part in self.decoders.values()
                 )
-                logits = (sum(scores) + self.prior.size_logits).log_softmax(1)
+                logits = sum(scores, self.prior.get_parameter("size_logits").data).log_softmax(1)
         return logits, torch.zeros_like(logits)
 
     @torch.no_grad()

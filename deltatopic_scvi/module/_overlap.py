@@ -13,8 +13,11 @@ from .._pooling import pool
 from ..data import Cells, Rows
 from ._module import TopicModule
 
-_LEAST_INFORMATION, _AMPLE_INFORMATION = 0.1, 0.4
+_LEAST_INFORMATION, _AMPLE_INFORMATION = 0.1, 0.25
 """The share of a topic's information below which the data is refused, and below which the topic is named."""
+
+_SHARE_TO_SPARE = 0.1
+"""Of many topics, so few may be lost and only named: studies filter out mitochondrial genes, and their topic."""
 
 _CELLS_TO_SCREEN = 1024
 _SURE_MOLECULES = 30
@@ -53,7 +56,7 @@ def check_overlap(
         (information[:, measured].sum(1) + 1e-30) / (information.sum(1) + 1e-30),
         [topics[column] for column in module.columns.tolist()],
     ).sort_values()
-    if kept.iloc[0] < _LEAST_INFORMATION:
+    if kept.iloc[int(_SHARE_TO_SPARE * (len(kept) - 1))] < _LEAST_INFORMATION:
         raise ValueError(
             f"Only {measured.sum()} of the model's {len(features)} genes are in the data, and they carry "
             f"{kept.iloc[0]:.0%} of the information on {kept.index[0]!r}, where {_LEAST_INFORMATION:.0%} is needed. "
@@ -65,8 +68,8 @@ def check_overlap(
         f"{(~measured).sum()} of the model's {len(features)} genes are missing from the data, repeated in it or "
         f"only zero padding, such as {some(features[~measured], 4)}. They are left out, and the rest carry "
         f"{kept.iloc[0]:.0%} or more of each topic's information."
-        + (f" The proportions of {some(weak, 10)} are the least sure." if len(weak) else ""),
-        stacklevel=2,
+        + (f" Don't rely on the proportions of {some(weak, 10)}." if len(weak) else ""),
+        stacklevel=3,
     )
 
 

@@ -74,7 +74,7 @@ class NoisyDecoder(Decoder):
 
     def weights(self, generator: torch.Generator | None = None) -> tuple[Weights, torch.Tensor]:
         """Point estimates, with the bias of an average batch, and their priors' penalty."""
-        mixing = (self.loadings, None) if self._link == "log" else (None, self.log_folds().exp())
+        logs, linear = (self.loadings, None) if self._link == "log" else (None, self.log_folds().exp())
         penalty = self.loadings.square().sum() / self.loading_variance
         if self.noise_levels is not None:
             penalty = (
@@ -83,7 +83,7 @@ class NoisyDecoder(Decoder):
         if self.noise_deviations is not None:
             penalty = penalty + self.noise_deviations.square().sum() / _DEVIATION_VARIANCE
         return {
-            self.layer: NoisyWeights(self.bias, *mixing, self.noise_levels, self.noise_deviations)
+            self.layer: NoisyWeights(self.bias, logs, linear, self.noise_levels, self.noise_deviations)
         }, penalty / 2
 
     def _for_cells(

@@ -1,6 +1,6 @@
 """What finishing a fit gives. Tensors lie on the CPU, and their topics are those that the module holds."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -49,4 +49,4 @@ class Results:
             for modality, components in plain["calls"].items()
         }
         noise = {modality: NoiseEstimates(**fields) for modality, fields in plain["noise"].items()}
-        return cls(**plain | {"calls": calls, "noise": noise})
+        return replace(cls(**plain), calls=calls, noise=noise)

@@ -21,7 +21,7 @@ def thinned(adata, log_factors):
 
 @pytest.fixture
 def stressed():
-    adata, rng = small.simulate(400, depth=(1500, 800)), np.random.default_rng(1)
+    adata, rng = small.simulate(400, depth=(1500, 800), dispersion=0.02), np.random.default_rng(1)
     stress, site = rng.random(400), rng.integers(3, size=400)
     adata.obs["stress"], adata.obs["site"] = 50 + 10 * stress, np.array(list("abc"))[site]
     adata.var["slope"] = -2.0 * (rng.random(150) < 0.3)
