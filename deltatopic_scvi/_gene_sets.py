@@ -121,7 +121,7 @@ def _from_table(table: pd.DataFrame) -> dict[str, list[str]]:
     return {name: list(members) for name, members in genes.groupby(names.to_numpy(), sort=False)}
 
 
-def membership(gene_sets: GeneSets, genes: pd.Index) -> tuple[pd.Index, sparse.csr_array]:
+def membership(gene_sets: GeneSets, genes: pd.Index | pd.DataFrame) -> tuple[pd.Index, sparse.csr_array]:
     """The sets' names, and a sets x `genes` matrix of ones for their members."""
     gene_sets = read_gene_sets(gene_sets)
     lists = list(gene_sets.values())
@@ -130,7 +130,7 @@ def membership(gene_sets: GeneSets, genes: pd.Index) -> tuple[pd.Index, sparse.c
     rows = np.repeat(np.arange(len(lists)), [len(members) for members in lists])
     if not (found := columns >= 0).any():
         raise ValueError(
-            f"No gene of the sets ({some(names, 3)}) is in the loadings' index ({some(genes, 3)}). "
+            f"No gene of the sets ({some(names, 3)}) is among the genes ({some(getattr(genes, 'index', genes), 3)}). "
             "Both must use the same kind of name."
         )
     matrix = sparse.csr_array((np.ones(found.sum()), (rows[found], columns[found])), (len(lists), len(genes)))

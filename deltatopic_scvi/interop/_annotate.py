@@ -35,7 +35,7 @@ def write_annotations(
     module, known, weights = model.module, model.registration, model.module.weights()[0]
 
     def proportions(cells: Minibatch) -> torch.Tensor:
-        theta = module.pad(module.proportions(cells, weights, refine=refine))
+        theta = module.proportions(module.mixtures(cells, weights, refine=refine))
         return torch.cat([theta, torch.where(cells.totals() > 0, theta.argmax(1), -1)[:, None]], 1)
 
     values = model.map_cells(proportions, data, None, None)[0]

@@ -22,7 +22,7 @@ from ..data import Cells, Data, Minibatch, Registration, Rows
 from ..stats import outside_interval, q_values
 from ._group_counts import GroupCounts
 from ._model import Model
-from ._predictive import in_batch, refined_logits
+from ._predictive import in_batch
 
 Batches = list[int | None] | None
 
@@ -200,7 +200,7 @@ class _Posterior:
         self._cells, self._rows, self._rng = cells, rows, rng
 
         def infer(chunk: Minibatch) -> torch.Tensor:
-            return torch.stack(refined_logits(model.module, chunk, self._weights), 1)
+            return torch.stack(model.module.best_logits(chunk, self._weights), 1)
 
         self._logits = torch.from_numpy(model.map_cells(infer, adata, rows, batch_size)[0])
 
@@ -213,7 +213,7 @@ class _Posterior:
             decoder.rates,
             self._layer,
             cells,
-            module.draw_logits(mean, sd, self._rng).softmax(1),
+            module.draw_mixtures(mean, sd, self._rng),
             self._weights,
         )
         totals = sum(rates(part).sum(1, keepdim=True) for part in parts)

@@ -16,16 +16,7 @@ from scipy.sparse import csr_matrix, vstack
 
 from .._checks import require_count, require_positive
 from ..data import Data, Minibatch
-from ..module import TopicModule
-from ..nn import Weights
 from ._model import Model
-
-
-def refined_logits(
-    module: TopicModule, cells: Minibatch, weights: Weights, *, refine: bool = True
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """What `module.draw_logits` needs to draw around each cell's proportions."""
-    return module.proportions(cells, weights, refine=refine).log(), module.logits(cells, weights)[1]
 
 
 def in_batch(cells: Minibatch, code: int | None) -> Minibatch:
@@ -88,9 +79,9 @@ def get_normalized_expression(
             return (frequencies if gene_list is None else frequencies[:, places]).mul_(size)
 
         if n_samples == 1:
-            return given(module.proportions(cells, weights, refine=refine))
-        posterior = refined_logits(module, cells, weights, refine=refine)
-        draws = (given(module.draw_logits(*posterior, rng).softmax(1)) for rng in streams)
+            return given(module.mixtures(cells, weights, refine=refine))
+        posterior = module.best_logits(cells, weights, refine=refine)
+        draws = (given(module.draw_mixtures(*posterior, rng)) for rng in streams)
         return torch.stack(list(draws), 1) if stacked else sum(draws, next(draws)) / n_samples
 
     values, names = self.map_cells(expression, adata, indices, batch_size)
@@ -144,9 +135,9 @@ def posterior_predictive_sample(
     parts: list[list[csr_matrix]] = [[] for _ in range(n_samples)]
 
     def draw(cells: Minibatch) -> torch.Tensor:
-        posterior = refined_logits(module, cells, weights)
+        posterior = module.best_logits(cells, weights)
         for part in parts:
-            theta = module.draw_logits(*posterior, rng).softmax(1)
+            theta = module.draw_mixtures(*posterior, rng)
             counts = module.decoder_of(name).sample(name, in_batch(cells, code), theta, weights, rng)
             part.append(csr_matrix(counts.astype(np.float32))[:, places].sorted_indices())
         return cells.batch
@@ -186,7 +177,7 @@ def get_count_distribution(
     decoder = module.decoder_of(name)
 
     def parameters(cells: Minibatch) -> torch.Tensor:
-        pair = decoder.count_parameters(name, cells, module.proportions(cells, weights, refine=True), weights)
+        pair = decoder.count_parameters(name, cells, module.mixtures(cells, weights, refine=True), weights)
         return torch.stack(torch.broadcast_tensors(*pair), 1)
 
     rates, spread = torch.from_numpy(self.map_cells(parameters, adata, indices, None)[0]).double().unbind(1)

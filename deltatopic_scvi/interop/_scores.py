@@ -23,7 +23,7 @@ def _loss_terms(
 
     def terms(cells: Minibatch) -> torch.Tensor:
         mean, sd = module.logits(cells, weights)
-        by_layer = module.log_likelihood(cells, module.draw_logits(mean, sd, rng).softmax(1), weights)[1]
+        by_layer = module.log_likelihood(cells, module.draw_mixtures(mean, sd, rng), weights)[1]
         losses = [-by_layer[layer] for layer in module.layers]
         return torch.stack([*losses, module.prior.kl(mean, sd) + kl_share, cells.totals()], 1)
 

@@ -4,7 +4,7 @@ from ._counts import RowSummary, SparseCounts, summarise_rows, to_device
 from ._dirichlet_multinomial import dirichlet_multinomial, log_rates
 from ._gamma_poisson import NoisyWeights
 from ._gamma_poisson_tiles import gamma_poisson
-from ._gibbs import Summary, gibbs
+from ._pooled import add_to_pools
 from ._projection import log_normalise, project, sum_by_gene
 from ._spike_slab import spike_slab
 from ._tiles import ABSENT
@@ -14,10 +14,9 @@ __all__ = [
     "NoisyWeights",
     "RowSummary",
     "SparseCounts",
-    "Summary",
+    "add_to_pools",
     "dirichlet_multinomial",
     "gamma_poisson",
-    "gibbs",
     "log_normalise",
     "log_rates",
     "project",

@@ -7,29 +7,33 @@ import torch
 from torch.nn.functional import embedding_bag, pad
 
 from ._counts import SparseCounts
-from ._jit import empty, is_tuned_for, kernel, share, worker
-from ._simd import WIDTH, accumulate, address, load, load_before, log1p, splat, store, store_before
+from ._jit import empty, is_tuned_for, kernel, share, thread_count, worker
+from ._simd import WIDTH, accumulate, address, load, load_before, log1p, round_up, splat, store, store_before
 
 _STEP = 2 * WIDTH
 _TABLE_FLOATS_IN_CACHE = 2**16
 
 
-def plain_log_normalise(counts: SparseCounts, depth: torch.Tensor) -> torch.Tensor:
-    """`log1p` of the stored values, with each cell scaled to a total of `depth`."""
-    return torch.log1p(counts.values * _scales(counts, depth)[counts.cells()])
+def plain_log_normalise(
+    counts: SparseCounts, depth: torch.Tensor, sizes: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`log1p` of the stored values, with each cell scaled from its size, by default its total, to `depth`."""
+    return torch.log1p(counts.values * _scales(counts, depth, sizes)[counts.cells()])
 
 
-def log_normalise(counts: SparseCounts, depth: torch.Tensor) -> torch.Tensor:
+def log_normalise(
+    counts: SparseCounts, depth: torch.Tensor, sizes: torch.Tensor | None = None
+) -> torch.Tensor:
     """The same as `plain_log_normalise`, by the fastest means."""
     if not is_tuned_for(counts.values, depth):
-        return plain_log_normalise(counts, depth)
+        return plain_log_normalise(counts, depth, sizes)
     features = empty(len(counts.values))
-    _log_normalise(counts.offsets, counts.values, _scales(counts, depth), features)
+    _log_normalise(counts.offsets, counts.values, _scales(counts, depth, sizes), features)
     return features
 
 
-def _scales(counts: SparseCounts, depth: torch.Tensor) -> torch.Tensor:
-    return depth / counts.totals.clamp_min(1e-6)
+def _scales(counts: SparseCounts, depth: torch.Tensor, sizes: torch.Tensor | None) -> torch.Tensor:
+    return depth / (counts.totals if sizes is None else sizes).clamp_min(1e-6)
 
 
 def plain_project(
@@ -49,10 +53,15 @@ def plain_project(
 def project(
     counts: SparseCounts, features: torch.Tensor, centre: torch.Tensor, table: torch.Tensor
 ) -> torch.Tensor:
-    """The same as `plain_project`, by the fastest means; only `table` gets a gradient."""
+    """The same as `plain_project`, by the fastest means, and without a gradient."""
     if not is_tuned_for(table):
-        return plain_project(counts, features, centre, table)
-    product = _Tuned.apply(_padded(table), counts, features, centre)
+        return plain_project(counts, features, centre, table).detach()
+    if table.shape[1] == 1:
+        product = empty(len(counts))
+        _times_vector(counts.offsets, counts.genes, features, table[:, 0], product)
+        return product[:, None] - centre @ table
+    product = empty(len(counts), round_up(table.shape[1], _STEP))
+    _multiply(counts.offsets, counts.genes, features, centre, _padded(table), product, False)
     return product[:, : table.shape[1]]
 
 
@@ -61,13 +70,17 @@ def sum_by_gene(
 ) -> torch.Tensor:
     """The transpose of `project`: `(F - centre).T @ by_cell`, genes x columns."""
     centre = by_cell.new_zeros(counts.n_genes) if centre is None else centre
-    if is_tuned_for(by_cell):
-        return _transposed((counts.offsets, counts.genes, features, centre), _padded(by_cell))[
-            :, : by_cell.shape[1]
-        ]
-    with torch.enable_grad():
-        table = by_cell.new_zeros(counts.n_genes, by_cell.shape[1], requires_grad=True)
-        return torch.autograd.grad(plain_project(counts, features, centre, table), table, by_cell)[0]
+    if not is_tuned_for(by_cell):
+        with torch.enable_grad():
+            table = by_cell.new_zeros(counts.n_genes, by_cell.shape[1], requires_grad=True)
+            return torch.autograd.grad(plain_project(counts, features, centre, table), table, by_cell)[0]
+    if by_cell.shape[1] == 1:
+        by_thread = empty(thread_count(), counts.n_genes).zero_()
+        _vector_times(counts.offsets, counts.genes, features, by_cell[:, 0], by_thread)
+        return (by_thread.sum(0) - centre * by_cell.sum())[:, None]
+    product = empty(counts.n_genes, round_up(by_cell.shape[1], _STEP))
+    _multiply(counts.offsets, counts.genes, features, centre, product, _padded(by_cell), True)
+    return product[:, : by_cell.shape[1]]
 
 
 def _padded(matrix: torch.Tensor) -> torch.Tensor:
@@ -75,25 +88,29 @@ def _padded(matrix: torch.Tensor) -> torch.Tensor:
     return pad(matrix, (0, extra)) if extra else matrix
 
 
-def _transposed(matrix: tuple[torch.Tensor, ...], by_cell: torch.Tensor) -> torch.Tensor:
-    by_gene = empty(len(matrix[3]), by_cell.shape[1])
-    _multiply(*matrix, by_gene, by_cell, True)
-    return by_gene
+@kernel
+def _times_vector(
+    thread: int, n_threads: int, offsets: Any, genes: Any, features: Any, by_gene: Any, out: Any
+) -> None:
+    index, x, vector = address(genes), address(features), address(by_gene)
+    first, last = share(len(out), thread, n_threads)
+    for cell in range(first, last):
+        product = np.float32(0)
+        for i in range(offsets[cell], offsets[cell + 1]):
+            product += x[i] * vector[index[i]]
+        out[cell] = product
 
 
-class _Tuned(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, table: torch.Tensor, counts: SparseCounts, features: torch.Tensor, centre: torch.Tensor
-    ) -> torch.Tensor:
-        ctx.inputs = (counts.offsets, counts.genes, features, centre)
-        out = empty(len(counts), table.shape[1])
-        _multiply(*ctx.inputs, table, out, False)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _transposed(ctx.inputs, upstream), None, None, None
+@kernel
+def _vector_times(
+    thread: int, n_threads: int, offsets: Any, genes: Any, features: Any, by_cell: Any, out: Any
+) -> None:
+    index, x, sums = address(genes), address(features), address(out[thread])
+    first, last = share(len(by_cell), thread, n_threads)
+    for cell in range(first, last):
+        weight = by_cell[cell]
+        for i in range(offsets[cell], offsets[cell + 1]):
+            sums[index[i]] += x[i] * weight
 
 
 @worker

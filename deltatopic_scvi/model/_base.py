@@ -21,6 +21,7 @@ from .._inputs import Proportions, with_expression
 from ..data import Cells, Data, Minibatch, Registration
 from ..module import TopicModule, check_overlap
 from ..nn import MAX_TOPICS, PROPORTION_PRIORS, Modality, Spec
+from ..start import settle_topics
 from ..stats import STABLE, Fits
 from ..train import ReferenceSizes, keeping_the_model, prepare_run
 from . import _arguments, _given_topics, _query, _storage
@@ -352,11 +353,14 @@ class TopicModel(BaseModelClass):
         ):  # a query's topics are its reference's, and so are their results
             run()
             return
+        is_first = not self.is_trained
         try:
             self.results_ = self.stability_ = None
             run()
         finally:
             self.results_ = None  # a callback may have asked for them midway
+        if is_first:
+            settle_topics(self.module, self.read(), np.sort(self.train_indices))
         if finish:  # at once, since the user's next step may normalise the counts
             with keeping_the_model(self):
                 self.finish()
@@ -451,10 +455,10 @@ class TopicModel(BaseModelClass):
         module, weights, rng = self.module, self.module.weights()[0], np.random.default_rng(0)
 
         def proportions(cells: Minibatch) -> torch.Tensor:
-            theta = module.proportions(cells, weights, refine=refine)
-            if not give_mean:
-                theta = module.draw_logits(theta.log(), module.logits(cells, weights)[1], rng).softmax(1)
-            return module.pad(theta)
+            mean, sd = module.best_logits(cells, weights, refine=refine)
+            return module.proportions(
+                module.prior.mix(mean) if give_mean else module.draw_mixtures(mean, sd, rng)
+            )
 
         return self.map_cells(proportions, adata, indices, batch_size)[0]
 
@@ -481,7 +485,7 @@ class TopicModel(BaseModelClass):
         module, weights = self.module, self.module.weights()[0]
 
         def proportions(cells: Minibatch) -> torch.Tensor:
-            theta = module.pad(module.proportions(cells, weights, refine=refine))
+            theta = module.proportions(module.mixtures(cells, weights, refine=refine))
             return theta.masked_fill(cells.totals()[:, None] == 0, torch.nan)
 
         return pd.DataFrame(*self.map_cells(proportions, adata, indices, batch_size), self.topics)

@@ -18,6 +18,7 @@ from ..nn import DEFAULT_INCLUSION_PRIOR, DEFAULT_PROPORTION_PRIOR
 from ..posterior import SCALES, batch_free_frequencies, velocity
 from ._arguments import setup_arguments
 from ._base import TopicModel
+from ._prior import InclusionPrior, as_kept
 from ._sparse_model import SparseTopicModel
 
 
@@ -62,7 +63,7 @@ class DeltaTopic(SparseTopicModel):
         self,
         adata: Data | None = None,
         n_topics: int | None = None,
-        inclusion_prior: float | pd.DataFrame = DEFAULT_INCLUSION_PRIOR,
+        inclusion_prior: InclusionPrior = DEFAULT_INCLUSION_PRIOR,
         slab_variance: float = 1.0,
         gene_bias: Literal["per-layer", "shared"] = "per-layer",
         *,
@@ -70,6 +71,7 @@ class DeltaTopic(SparseTopicModel):
         n_hidden: int = 128,
         registry: dict[str, Any] | None = None,
     ) -> None:
+        inclusion_prior = as_kept(inclusion_prior)
         require_choice("gene_bias", gene_bias, ("per-layer", "shared"))
         TopicModel.__init__(self, adata, registry, n_topics)
         modalities = self._sparse_modalities(
@@ -196,7 +198,7 @@ class DeltaTopic(SparseTopicModel):
         )
 
         def step(cells: Minibatch) -> torch.Tensor:
-            theta = self.module.proportions(cells, weights, refine=refine)
+            theta = self.module.mixtures(cells, weights, refine=refine)
             steps = velocity(*batch_free_frequencies(self.module, theta, weights), steady_state, scale)
             steps *= cells.totals()[:, None] > 0
             return steps if gene_list is None else steps[:, places]

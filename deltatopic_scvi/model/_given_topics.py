@@ -6,7 +6,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from .._inputs import Proportions, as_proportions
-from ..train import start_from_proportions
+from ..start import start_from_proportions
 
 _SETTLING_RATE = 0.002
 """Low enough that the topics stay, and high enough that the encoder's errors go."""
@@ -44,7 +44,7 @@ def train_to_proportions(
         raise ValueError("This trains twice, so it can't resume. Leave out `checkpoint_dir`.")
     self.results_ = self.stability_ = None
     sample, targets = cells.read(rows[theta.any(1)]), torch.tensor(theta[theta.any(1)])
-    start_from_proportions(module, sample.to(self.device), targets.to(self.device), trained=self.is_trained)
+    start_from_proportions(module, sample.to(self.device), targets.to(self.device))
     self.is_trained, n_before = True, self.n_epochs
     with module.frozen(module.encoder):
         self.train(**train_kwargs | {"finish": False})

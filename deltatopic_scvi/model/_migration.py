@@ -11,9 +11,11 @@ def _from_format_1(contents: dict[str, Any]) -> dict[str, Any]:
     old, attributes = contents["model_state_dict"], dict(contents["attr_dict"])
     owners = {"encoder": "", "size_logits": "prior."}
     state = {owners.get(name.split(".")[0], "decoders.rna.") + name: tensor for name, tensor in old.items()}
-    n_features = old["encoder.batch_shifts"].shape[1]
+    n_features, n_topics = old["encoder.batch_shifts"].shape[1], len(old["encoder.linear.bias"]) // 2
     state |= {
-        "columns": torch.arange(len(old["encoder.linear.bias"]) // 2),
+        "columns": torch.arange(n_topics),
+        "prior.is_program": torch.zeros(n_topics, dtype=torch.bool),
+        "prior.full_odds": torch.ones(n_topics),
         "encoder.covariance": torch.zeros(n_features, n_features),
         "encoder.covariate_shifts": torch.zeros(0, n_features),
         "decoders.rna.covariate_weights": torch.zeros(0, *old["batch_offsets"].shape[1:]),

@@ -13,14 +13,16 @@ from ..nn import DEFAULT_INCLUSION_PRIOR, DEFAULT_PROPORTION_PRIOR, Modality, Sp
 from ..posterior import GeneCalls
 from ..stats import q_values, top_genes
 from ._base import TopicModel
-from ._prior import seeds_from
+from ._prior import InclusionPrior, as_kept, seeds_from
+
+_DIRECTIONS = {"up": 1, "down": -1, "both": 0}
 
 
 class SparseTopicModel(TopicModel):
     """A topic model with spike-and-slab loadings.
 
-    A loading is the natural-log fold change of a gene's frequency in a cell made of one topic alone, against the
-    gene's level in the topics where it is off.
+    A loading is the natural-log fold change that a topic brings to a gene in the cells that have most of it, against
+    the gene's level where it is off.
     """
 
     _design: ClassVar[dict[str, tuple[str, ...]]] = {}
@@ -30,7 +32,7 @@ class SparseTopicModel(TopicModel):
         self,
         adata: Data | None = None,
         n_topics: int | None = None,
-        inclusion_prior: float | pd.DataFrame = DEFAULT_INCLUSION_PRIOR,
+        inclusion_prior: InclusionPrior = DEFAULT_INCLUSION_PRIOR,
         slab_variance: float = 1.0,
         *,
         proportion_prior: str = DEFAULT_PROPORTION_PRIOR,
@@ -38,6 +40,7 @@ class SparseTopicModel(TopicModel):
         registry: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(adata, registry, n_topics)
+        inclusion_prior = as_kept(inclusion_prior)
         self._build(
             self._sparse_modalities(n_topics, inclusion_prior, slab_variance),
             n_topics,
@@ -49,14 +52,14 @@ class SparseTopicModel(TopicModel):
     def _sparse_modalities(
         self,
         n_topics: int | None,
-        inclusion_prior: float | pd.DataFrame,
+        inclusion_prior: float | pd.DataFrame | dict[str, list[str]],
         slab_variance: float,
         *,
         shared_bias: bool = False,
     ) -> dict[str, Modality]:
         require_positive("slab_variance", slab_variance)
         known, seeds, modalities = self.registration, None, {}
-        if isinstance(inclusion_prior, pd.DataFrame):
+        if isinstance(inclusion_prior, pd.DataFrame | dict):
             seeds, self.topic_names_ = seeds_from(inclusion_prior, known.features(), n_topics)
             inclusion_prior = DEFAULT_INCLUSION_PRIOR
         require_positive("inclusion_prior", inclusion_prior, at_most=1)
@@ -166,9 +169,15 @@ class SparseTopicModel(TopicModel):
         return top_genes(self.get_loadings(component, modality=modality), n_genes, direction)
 
     def get_gene_table(
-        self, component: str | None = None, fdr: float = 0.05, *, modality: str | None = None
+        self,
+        component: str | None = None,
+        fdr: float = 0.05,
+        *,
+        direction: str = "both",
+        min_effect: float = 0,
+        modality: str | None = None,
     ) -> pd.DataFrame:
-        """The genes that each topic changes, with the false discovery rate held over the whole table.
+        """Each topic's marker genes, with the false discovery rate held over the whole table.
 
         Parameters
         ----------
@@ -176,19 +185,41 @@ class SparseTopicModel(TopicModel):
             As in `get_loadings`.
         fdr
             The false discovery rate.
+        direction
+            `"up"` for raised genes alone, `"down"` for lowered ones, or `"both"`.
+        min_effect
+            The least size of a listed effect, as a natural-log fold change: 0.69 is twofold.
 
         Returns
         -------
-        One row per discovery, of either sign: `topic`, `gene`, the loading's posterior mean `effect` and its `sd`
-        (natural-log fold change), its inclusion probability `pip`, and `qvalue`, the lowest `fdr` at which it is
-        listed. Within a topic, the largest effects come first.
+        One row per discovery. Within a topic, raised genes come first, the largest effects on top.
+
+        - `topic`, `gene`
+        - `effect`, `sd`: the loading's posterior mean and standard deviation.
+        - `pip`: the probability that it isn't zero. `qvalue`: the lowest `fdr` at which it is listed.
+        - `expression`, `detection`: the gene's mean count in the topic's cells, and the share of them that have any.
+          For DeltaTopic these are spliced counts.
+
+        Examples
+        --------
+        >>> model.get_gene_table(direction="up", min_effect=0.69).groupby("topic").head(10)
         """
         require_positive("fdr", fdr, at_most=1)
+        require_choice("direction", direction, _DIRECTIONS)
+        require_positive("min_effect", min_effect or 1)
         calls, places = self._calls(component, modality), self.module.columns.cpu().numpy()
-        columns = {"effect": calls.effect.numpy(), "sd": calls.sd.numpy(), "pip": calls.pip.numpy()}
-        columns["qvalue"] = q_values(columns["pip"])
+        effect = calls.effect.numpy()
+        columns = {"effect": effect, "sd": calls.sd.numpy(), "pip": calls.pip.numpy()}
+        # The rate is held among the rows that were asked for.
+        wanted = (effect * _DIRECTIONS[direction] >= 0) & (np.abs(effect) >= min_effect)
+        columns["qvalue"] = np.full(effect.shape, np.inf)
+        columns["qvalue"][wanted] = q_values(columns["pip"][wanted])
+        counts = self._results().counts.get(self.registration.layer(None, modality))
+        unknown = np.broadcast_to(np.float32("nan"), effect.shape)
+        columns["expression"] = unknown if counts is None else counts.mean.numpy()
+        columns["detection"] = unknown if counts is None else counts.detected.numpy()
         genes, topics = np.nonzero(columns["qvalue"] <= fdr)
-        order = np.lexsort((-np.abs(columns["effect"][genes, topics]), places[topics]))
+        order = np.lexsort((-np.abs(effect[genes, topics]), effect[genes, topics] < 0, places[topics]))
         genes, topics = genes[order], topics[order]
         names = self.registration.features(modality).index.to_numpy(object)
         labels = {"topic": np.array(self.topics, dtype=object)[places[topics]], "gene": names[genes]}

@@ -16,6 +16,10 @@ from ..kernels import to_device
 from ..nn import DECODERS, Decoder, Encoder, NoisyDecoder, Spec, TypedModuleDict, Weights, proportion_prior
 from ._refine import minimise
 
+_LARGEST_FIRST_VARIANCE = 4.0
+"""The encoder's variances scale the first step of refinement, which must not overshoot."""
+_PRIOR_RATE = 3.0
+
 
 class TopicModule(BaseModuleClass):
     """An encoder, a prior on proportions and a decoder per modality, built from a spec.
@@ -94,7 +98,9 @@ class TopicModule(BaseModuleClass):
     def relative_learning_rate(self, parameter: str) -> float:
         """A named parameter's learning rate, as a multiple of the encoder's."""
         part, *path = parameter.split(".")
-        return self.decoders[path[0]].learning_rate(path[-1]) if part == "decoders" else 1.0
+        if part == "decoders":
+            return self.decoders[path[0]].learning_rate(path[-1])
+        return _PRIOR_RATE if part == "prior" else 1.0
 
     def seed(self, seed: int) -> None:
         """Decide the draws of `forward`. They use the module's own generators, so threads can't disturb them."""
@@ -155,23 +161,33 @@ class TopicModule(BaseModuleClass):
                 logits = sum(scores, self.prior.get_parameter("size_logits").data).log_softmax(1)
         return logits, torch.zeros_like(logits)
 
+    def mixtures(self, cells: Minibatch, weights: Weights, *, refine: bool) -> torch.Tensor:
+        """Cells x topics: the weights of the topics' loadings, which the decoders take as `theta`."""
+        return self.prior.mix(self.best_logits(cells, weights, refine=refine)[0])
+
+    def proportions(self, mixtures: torch.Tensor) -> torch.Tensor:
+        """What users get: rows that sum to 1, over the columns of the results."""
+        return self.pad(self.prior.shares(mixtures))
+
     @torch.no_grad()
-    def proportions(self, cells: Minibatch, weights: Weights, *, refine: bool) -> torch.Tensor:
-        """Each cell's topic proportions: the encoder's, or those at its posterior mode given `weights`."""
+    def best_logits(
+        self, cells: Minibatch, weights: Weights, *, refine: bool = True
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """As `logits`, and with `refine` moved to each cell's posterior mode given `weights`."""
         z, sd = self.logits(cells, weights)
         if not (refine and self.amortised):
-            return z.softmax(1)
+            return z, sd
 
         def negative_log_posterior(z: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             with torch.enable_grad():
                 free = z.detach().requires_grad_()
-                total, by_layer = self.log_likelihood(cells, free.softmax(1), weights)
+                total, by_layer = self.log_likelihood(cells, self.prior.mix(free), weights)
                 prior = self.prior.log_density(free)
                 (slope,) = torch.autograd.grad(total + prior.sum(), free)
             return -prior.detach() - sum(by_layer.values()), -slope
 
         with self.frozen():
-            return minimise(negative_log_posterior, z, sd.square().clamp_max(1)).softmax(1)
+            return minimise(negative_log_posterior, z, sd.square().clamp_max(_LARGEST_FIRST_VARIANCE)), sd
 
     @contextmanager
     def frozen(self, part: torch.nn.Module | None = None) -> Iterator[None]:
@@ -211,7 +227,7 @@ class TopicModule(BaseModuleClass):
     def generative(self, z: torch.Tensor) -> dict[str, Any]:
         """Topic proportions and a draw of the loadings. Rates are left to the likelihood, which tiles them."""
         weights, kl = self.weights(self._generators["cpu"])
-        return {"theta": z.softmax(-1), "weights": weights, "kl_global": kl}
+        return {"theta": self.prior.mix(z), "weights": weights, "kl_global": kl}
 
     def loss(
         self,
@@ -243,7 +259,7 @@ class TopicModule(BaseModuleClass):
         mean, sd = self.logits(cells, weights)
 
         def log_likelihood(z: torch.Tensor) -> torch.Tensor:
-            return reduce(torch.add, self.log_likelihood(cells, z.softmax(1), weights)[1].values())
+            return reduce(torch.add, self.log_likelihood(cells, self.prior.mix(z), weights)[1].values())
 
         if not self.amortised:
             return log_likelihood(mean) - self.prior.kl(mean, sd)
@@ -255,6 +271,10 @@ class TopicModule(BaseModuleClass):
                 log_likelihood(z) + self.prior.log_density(z) - proposal.log_prob(z).sum(1)
             )
         return log_sum - math.log(len(streams))
+
+    def draw_mixtures(self, mean: torch.Tensor, sd: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
+        """`mixtures` at a draw of the logits."""
+        return self.prior.mix(self.draw_logits(mean, sd, rng))
 
     @staticmethod
     def draw_logits(mean: torch.Tensor, sd: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:

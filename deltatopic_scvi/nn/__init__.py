@@ -1,9 +1,15 @@
 """The parts that a module is made of: the encoder, the prior on proportions, and a decoder per likelihood."""
 
-from ._decoder import ClusterCounts, Decoder, Weights
+from ._decoder import Decoder, Estimates, Weights
 from ._encoder import Branch, Encoder
 from ._noisy_decoder import NoisyDecoder
-from ._proportion_priors import DEFAULT_PROPORTION_PRIOR, PROPORTION_PRIORS, ProportionPrior, proportion_prior
+from ._proportion_priors import (
+    DEFAULT_PROPORTION_PRIOR,
+    PROPORTION_PRIORS,
+    ProportionPrior,
+    activity_logits,
+    proportion_prior,
+)
 from ._sparse_decoder import SparseDecoder
 from ._spec import DEFAULT_INCLUSION_PRIOR, MAX_TOPICS, Modality, Spec
 from ._spike_slab import SpikeSlab
@@ -19,9 +25,9 @@ __all__ = [
     "MAX_TOPICS",
     "PROPORTION_PRIORS",
     "Branch",
-    "ClusterCounts",
     "Decoder",
     "Encoder",
+    "Estimates",
     "Modality",
     "NoisyDecoder",
     "ProportionPrior",
@@ -30,5 +36,6 @@ __all__ = [
     "SpikeSlab",
     "TypedModuleDict",
     "Weights",
+    "activity_logits",
     "proportion_prior",
 ]

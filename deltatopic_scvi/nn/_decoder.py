@@ -18,19 +18,16 @@ Weights: TypeAlias = dict[str, Any]
 ALL = slice(None)
 
 
-class ClusterCounts(NamedTuple):
-    """One layer's counts in a hard clustering, from which a decoder starts."""
+class Estimates(NamedTuple):
+    """A first look at one layer's counts, from which a decoder starts."""
 
-    observed: torch.Tensor
-    """Genes x clusters: the summed counts."""
-    expected: torch.Tensor
-    """Genes x clusters: the sums if depth and batch explained everything."""
-    frequencies: torch.Tensor
-    """Batches x genes: each batch's gene frequencies in an average cluster."""
-
-    def log_fold_changes(self) -> torch.Tensor:
-        """Genes x clusters, shrunken by a pseudocount."""
-        return ((self.observed + 1) / (self.expected + 1)).log()
+    change: torch.Tensor
+    """Genes x topics: log fold changes over the typical type."""
+    precision: torch.Tensor
+    bias: torch.Tensor
+    """Batches x genes: the log frequencies of the typical type."""
+    covariates: torch.Tensor
+    """Covariates x genes: their effects."""
 
 
 class Decoder(nn.Module, ABC):
@@ -91,8 +88,8 @@ class Decoder(nn.Module, ABC):
         """Cells x features: new counts for a layer, at the depths of `cells`."""
 
     @abstractmethod
-    def start(self, clusters: dict[str, ClusterCounts], cells: Minibatch, theta: torch.Tensor) -> None:
-        """Make each topic describe one cluster. `cells` and `theta` are a few cells, to fit the noise on."""
+    def start(self, estimates: dict[str, Estimates], cells: Minibatch, theta: torch.Tensor) -> None:
+        """Take up the estimates. `cells` and `theta` are a few cells, to fit the noise on."""
 
     def learning_rate(self, parameter: str) -> float:
         """A parameter's learning rate, as a multiple of the encoder's."""
@@ -116,9 +113,10 @@ class Decoder(nn.Module, ABC):
         return bias if measured is None else bias + ABSENT * (1 - measured)
 
     @torch.no_grad()
-    def set_biases(self, biases: dict[str, torch.Tensor]) -> None:
-        """Split each layer's batches x features bias into a shared part and the batches' offsets."""
-        stacked = torch.stack([biases[layer] for layer in self.layers], 1)
+    def set_nuisance(self, estimates: dict[str, Estimates]) -> None:
+        """Split each layer's bias into a shared part and the batches' offsets, and set the covariates' effects."""
+        self.covariate_weights.copy_(torch.stack([estimates[layer].covariates for layer in self.layers], 1))
+        stacked = torch.stack([estimates[layer].bias for layer in self.layers], 1)
         by_layer = stacked.mean(0)
         self.batch_offsets.copy_(stacked - by_layer)
         self.bias.copy_(by_layer if len(self.bias) == len(by_layer) else by_layer.mean(0, keepdim=True))

@@ -1,5 +1,6 @@
 """From a cell's counts to the posterior of its topic logits."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 import numpy as np
@@ -19,7 +20,9 @@ _RIDGE = 0.01
 
 
 class Branch(nn.Module):
-    """A linear map of one layer's log-normalised counts, which starts as their principal components.
+    """A linear map of one layer's log-normalised counts, onto their principal components.
+
+    It is not trained: a free map would learn each cell by heart, and costs a third of a step.
 
     The depth and the centre are stored, so a cell's result never depends on the cells beside it.
     """
@@ -27,22 +30,22 @@ class Branch(nn.Module):
     depth: torch.Tensor
     centre: torch.Tensor
     gain: torch.Tensor
+    table: torch.Tensor
 
     def __init__(self, n_genes: int, width: int) -> None:
         super().__init__()
         self.register_buffer("depth", torch.tensor(1000.0))
         self.register_buffer("centre", torch.zeros(n_genes))
         self.register_buffer("gain", torch.full((width,), 1 / n_genes))
-        self.table = nn.Parameter(torch.zeros(n_genes, width))
+        self.register_buffer("table", torch.zeros(n_genes, width))
 
-    def forward(self, counts: SparseCounts, measured: torch.Tensor) -> torch.Tensor:
-        """Cells x width. Missing genes and empty cells count as average, not as silent."""
-        features = log_normalise(counts, self.depth)
-        return (
-            project(counts, features, self.centre * measured, self.table)
-            * self.gain
-            * (counts.totals > 0)[:, None]
-        )
+    def forward(
+        self, counts: SparseCounts, measured: torch.Tensor, voices: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Cells x width. Missing genes and empty cells count as average, not as silent. `voices` weight the genes."""
+        table = self.table if voices is None else self.table * voices[:, None]
+        products = project(counts, log_normalise(counts, self.depth), self.centre * measured, table)
+        return products * self.gain * (counts.totals > 0)[:, None]
 
 
 class Encoder(nn.Module):
@@ -73,10 +76,11 @@ class Encoder(nn.Module):
         self.hidden = _zero_linear(n_features, spec.n_hidden)
         self.output = _zero_linear(spec.n_hidden, 2 * n_topics, bias=False)
 
-    def features(self, cells: Minibatch) -> torch.Tensor:
-        """The branches side by side, before batch and covariates are removed."""
+    def features(self, cells: Minibatch, voices: Mapping[str, torch.Tensor] | None = None) -> torch.Tensor:
+        """The branches side by side, before batch and covariates are removed. `voices` weight some layers' genes."""
         parts = [
-            branch(cells.counts[layer], cells.measured[layer]) for layer, branch in self.branches.items()
+            branch(cells.counts[layer], cells.measured[layer], (voices or {}).get(layer))
+            for layer, branch in self.branches.items()
         ]
         features, has = torch.cat(parts, 1), cells.has_layers(self.branches)
         partial = has.any(1) & ~has.all(1)

@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot, pad
 
 from ..data import Minibatch
 from ..kernels import NoisyWeights, gamma_poisson
-from ._decoder import ALL, ClusterCounts, Decoder, Weights
+from ._decoder import ALL, Decoder, Estimates, Weights
 from ._spec import Modality, Spec
 
 _LEVEL_VARIANCE, _DEVIATION_VARIANCE = 2.0, 1.0
@@ -107,9 +107,13 @@ class NoisyDecoder(Decoder):
         )
         return theta, weights._replace(log_weights=logs, linear_weights=linear, noise_weights=noise)
 
+    def scales(self, theta: torch.Tensor) -> torch.Tensor:
+        """What each cell's expected counts sum to, over its depth."""
+        return 1 + theta @ (self.topic_scales - 1)
+
     def _depths(self, cells: Minibatch, theta: torch.Tensor) -> torch.Tensor:
         """What each cell's expected counts sum to."""
-        return cells.counts[self.layer].totals * (theta.detach() * self.topic_scales).sum(1)
+        return cells.counts[self.layer].totals * self.scales(theta.detach())
 
     def cases(self, cells: Minibatch, theta: torch.Tensor) -> tuple[Minibatch, torch.Tensor, torch.Tensor]:
         """The cells, their proportions and their weights, as sums over cells should take them.
@@ -196,13 +200,10 @@ class NoisyDecoder(Decoder):
         )
         return rng.poisson(rates * rng.gamma(1 / dispersions, dispersions) if self.dispersion else rates)
 
-    def start(self, clusters: dict[str, ClusterCounts], cells: Minibatch, theta: torch.Tensor) -> None:
-        """Loadings from the clusters' shrunken log fold changes, and dispersions from the cells' moments."""
-        cluster = clusters[self.layer]
-        change = cluster.log_fold_changes()
-        typical = change.mean(1, keepdim=True)
-        self.loadings.copy_(change - typical)
-        self.set_biases({self.layer: cluster.frequencies.log() + typical.T})
+    def start(self, estimates: dict[str, Estimates], cells: Minibatch, theta: torch.Tensor) -> None:
+        """Loadings from the estimates, and dispersions from the cells' moments."""
+        self.loadings.copy_(estimates[self.layer].change)
+        self.set_nuisance(estimates)
         if self.noise_levels is None:
             return
         means = self.count_parameters(self.layer, cells, theta, self.weights()[0])[0]

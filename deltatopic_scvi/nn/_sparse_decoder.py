@@ -10,13 +10,10 @@ from scipy.optimize import minimize_scalar
 
 from ..data import Minibatch
 from ..kernels import SparseCounts, dirichlet_multinomial, log_rates
-from ._decoder import ALL, ClusterCounts, Decoder, Weights
+from ._decoder import ALL, Decoder, Estimates, Weights
 from ._spec import Modality, Spec
 from ._spike_slab import SpikeSlab
 from ._typed_dict import TypedModuleDict
-
-_EFFICIENCY = 0.7
-"""Roughly the share of a multinomial's information that overdispersion leaves."""
 
 _LOG_CONCENTRATIONS = (3.0, 15.0)
 
@@ -90,21 +87,10 @@ class SparseDecoder(Decoder):
         shares = rng.gamma(rates.double().numpy()) + np.finfo(float).tiny
         return rng.multinomial(totals[:, 0].long().numpy(), shares / shares.sum(1, keepdims=True))
 
-    def start(self, clusters: dict[str, ClusterCounts], cells: Minibatch, theta: torch.Tensor) -> None:
-        """Loadings from the clusters' shrunken log fold changes, and biases from the typical cluster."""
-        changes, precisions, biases = {}, {}, {}
-        for layer in self.layers:
-            cluster = clusters[layer]
-            change = cluster.log_fold_changes()
-            # Sparse loadings are relative to the typical topic, not to the average cell.
-            typical = change.quantile(0.5, 1, True, interpolation="lower") * cluster.expected.sum(
-                1, keepdim=True
-            ).div(theta.shape[1]).clamp_max(1)
-            changes[layer] = change - typical
-            precisions[layer] = (
-                _EFFICIENCY * ((cluster.observed + 0.5) * (cluster.expected * typical.exp() + 0.5)).sqrt()
-            )
-            biases[layer] = cluster.frequencies.log() + typical.T
+    def start(self, estimates: dict[str, Estimates], cells: Minibatch, theta: torch.Tensor) -> None:
+        """Share the layers' estimates out among the components, and find each layer's concentration."""
+        changes = {layer: estimates[layer].change for layer in self.layers}
+        precisions = {layer: estimates[layer].precision for layer in self.layers}
         # The last layer's own component explains how it differs from the layer before; the rest is pooled.
         *earlier, last = self.layers
         change, precision, components = changes[last], precisions[last], self.modality.components
@@ -115,10 +101,13 @@ class SparseDecoder(Decoder):
             change = torch.lerp(change, changes[layer], precisions[layer] / (precision + precisions[layer]))
             precision = precision + precisions[layer]
         self.loadings[components[0]].start_from(change, precision)
-        weights = self.weights()[0]
-        for layer, bias in biases.items():
-            bias += _best_log_concentration(cells.counts[layer], theta, weights[layer], bias, cells.batch)
-        self.set_biases(biases)
+        self.set_nuisance(estimates)
+        weights, concentrated = self.weights()[0], {}
+        for layer in self.layers:
+            bias, factors = estimates[layer].bias, self.with_covariates(layer, cells, theta, weights[layer])
+            shift = _best_log_concentration(cells.counts[layer], *factors, bias, cells.batch)
+            concentrated[layer] = estimates[layer]._replace(bias=bias + shift)
+        self.set_nuisance(concentrated)
 
 
 def _best_log_concentration(

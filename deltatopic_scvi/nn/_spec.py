@@ -52,7 +52,7 @@ class Spec:
     n_hidden: int = 128
     membership: str = "mixed"
     """Cells are `"mixed"` from topics, or each has a `"single"` one, or that one is `"given"` by its label."""
-    proportion_prior: str = "normal"
+    proportion_prior: str = "sparse"
 
     @property
     def n_batches(self) -> int:
@@ -68,6 +68,12 @@ class Spec:
     def n_seeded(self) -> int:
         """The number of seeded topics."""
         return max(0 if part.seeds is None else part.seeds.shape[1] for part in self.modalities.values())
+
+    @property
+    def adds_programs(self) -> bool:
+        """Whether a program comes on top of a cell's type. In the paper's model and in NMF, all topics share it."""
+        log_links = all(part.link == "log" for part in self.modalities.values())
+        return log_links and self.membership == "mixed" and self.proportion_prior != "normal"
 
     @property
     def max_topics(self) -> int:

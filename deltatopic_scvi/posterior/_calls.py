@@ -1,108 +1,164 @@
-"""From the evidence on each gene to inclusion probabilities, effects and q-values."""
+"""From the evidence on each gene to inclusion probabilities and effects, under a prior learnt from the genes."""
 
 import torch
 from torch.nn.functional import softplus
 
-from ..data import Cells
-from ..kernels import Summary, gibbs
+from ..data import Cells, Rows
 from ..module import TopicModule
 from ..nn import SparseDecoder
-from ._evidence import Evidence, joint_evidence, layer_evidence, widened, with_free_surplus
-from ._pseudobulk import pool_cells
+from ._evidence import Evidence, layer_evidence
+from ._inclusion import Levels, Posterior, Prior, infer
+from ._pools import cross_fitted_pools
 from ._results import GeneCalls
 
-# A loading counts as zero within about this much, plus a share of the gene's typical loading: proportions
-# are estimates, so a little of a gene's large effects leaks into the other topics.
 _SPIKE_SD, _LEAK = 0.04, 0.05
-_SWEEPS = 100
-_PILOT_GENES, _PILOT_ROUNDS, _PILOT_SWEEPS = 512, 5, 20
-_FLOATS_A_CHUNK = 2**21
+"""A loading counts as zero within about this much, plus a share of the gene's typical loading: proportions are
+estimates, so a little of a gene's large effects leaks into the other topics."""
+_SLAB_OVER_SPIKE = 16
+_SLAB_REACH, _SURE_DEVIATIONS = 3.0, 2.0
+"""The slab is widened until it reaches, within so many of its standard deviations, the part of an effect that is
+sure. Real markers lie in its tail, and a normal slab would rather split such a ρ with δ than pay for it whole."""
+_PILOT_GENES, _PILOT_ROUNDS = 600, 5
+_ODDS_SHIFTS = (-8.0, 1.5, 39)
+"""How far the data may move the prior's log odds. Upward it is little, as misfit would pass for dense effects."""
 _MAX_PRIOR_LOGIT = 2.0
+_SLAB_GUESS_GENES = 10
+_TOPIC_SPREAD = 0.1
+"""The variance of a gene's level between types, which caps one type's say in the first guess of the baseline."""
+_FLOATS_A_CHUNK = 2**15
 
 
 @torch.no_grad()
-def call_genes(module: TopicModule, decoder: SparseDecoder, cells: Cells) -> dict[str, GeneCalls]:
-    """The calls on each component of one modality, whose design says which of them sum into each layer."""
-    posterior = _Posterior(module, decoder, cells)
-    posterior.fit_prior()
-    parts = [
-        posterior.infer(genes, posterior.evidence(genes), _SWEEPS)
-        for genes in torch.arange(decoder.n_features).split(posterior.genes_a_chunk)
-    ]
-    pip, effect, sd = (torch.cat(field) for field in zip(*parts, strict=True))
+def call_genes(
+    module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: Rows, reach: torch.Tensor
+) -> dict[str, GeneCalls]:
+    """The calls on each component of one modality. Effects are scaled to the topics' `reach` in real cells."""
+    is_program, genes, by_fold = module.prior.is_program, [], []
+    for pools in cross_fitted_pools(module, decoder, cells, rows):
+        genes.append(pools[decoder.layers[0]].genes)
+        by_fold.append(
+            torch.stack([torch.stack(layer_evidence(part, is_program)) for part in pools.values()], 1)
+        )
+    pip, mean, square = GeneModel(
+        Evidence(*torch.cat(by_fold, 2)[:, :, torch.cat(genes).argsort()]), decoder, ~is_program
+    ).fit()
+    sd = (square - mean.square()).relu().sqrt()
     return {
-        name: GeneCalls(effect=effect[:, i].clone(), sd=sd[:, i].clone(), pip=pip[:, i].clone())
+        name: GeneCalls(effect=(mean[i] * reach).cpu(), sd=(sd[i] * reach).cpu(), pip=pip[i].cpu().clone())
         for i, name in enumerate(decoder.modality.components)
     }
 
 
-class _Posterior:
-    """Its tensors are genes x components x topics, or the part of that shape over which they vary."""
+class GeneModel:
+    """The spike-and-slab model of every gene's loadings, given layers x genes x topics evidence."""
 
-    def __init__(self, module: TopicModule, decoder: SparseDecoder, cells: Cells) -> None:
-        loadings = list(decoder.loadings.values())
-        self._modality, self._weights = decoder.modality, module.weights()[0]
-        self._pools = pool_cells(module, decoder, cells, self._weights)
-        self._slab_variance = loadings[0].slab_variance
-        self._trained = torch.stack([part()[0] for part in loadings], 1).cpu()
-        self._prior_logit = (
-            torch.stack([part.prior_logit for part in loadings], 1).cpu().clamp_max(_MAX_PRIOR_LOGIT)
+    def __init__(self, evidence: Evidence, decoder: SparseDecoder, is_type: torch.Tensor) -> None:
+        modality, level = decoder.modality, evidence.level
+        sums = [[name in names for name in modality.components] for names in modality.design.values()]
+        self._design, self._is_type = torch.tensor(sums).to(level), is_type
+        self._basis = (
+            level.new_ones(len(level), 1) if modality.shared_bias else torch.eye(len(level)).to(level)
         )
-        # Surplus topics have no loadings, and would outvote the others on what is typical of a gene.
-        self._in_use = torch.stack([pools.leading_topics() for pools in self._pools.values()]).any(0).cpu()
-        spike_variance = _SPIKE_SD**2 + _LEAK**2 * self._trained[:, :, self._in_use].square().mean(2)
-        self._spike_variance = spike_variance.clamp_max(self._slab_variance / 16)
-        depth = torch.stack([pools.observed.sum(0) for pools in self._pools.values()]).amin(0).cpu()
-        self._pilot = depth.argsort(descending=True, stable=True)[:_PILOT_GENES]
+        self._pilot = evidence.curvature.amin(0).sum(1).argsort(descending=True, stable=True)[:_PILOT_GENES]
         # Frequencies don't change when all of a topic's loadings move together, so training leaves that loose.
-        # The median is safe. Fitting it to the counts is not, since surplus topics are nearly collinear.
-        self._zero = self._trained[self._pilot].median(0).values
-        self._prior_shift = torch.zeros(len(loadings), 1)
-        self.genes_a_chunk = 64 * max(_FLOATS_A_CHUNK // self._zero.numel() ** 2 // 64, 1)
-
-    def evidence(self, genes: torch.Tensor) -> Evidence:
-        design, names = self._modality.design, self._modality.components
-        layers = []
-        for layer in design:
-            weights = self._weights[layer]
-            evidence = layer_evidence(self._pools[layer], genes, weights, self._slab_variance)
-            layers.append(with_free_surplus(evidence, weights[genes], self._in_use.to(weights.device)))
-        uses = [[names.index(name) for name in design[layer]] for layer in design]
-        joint = joint_evidence(layers, uses, len(names), shared_bias=self._modality.shared_bias)
-        return Evidence(joint.precision.cpu(), joint.linear.cpu())
-
-    def infer(self, genes: torch.Tensor, evidence: Evidence, n_sweeps: int) -> Summary:
-        trained = self._trained[genes] - self._zero
-        # All topics but one being on, against a moved bias, fits as well as that one being on, and a chain
-        # that starts there stays there.
-        start = trained - trained[:, :, self._in_use].median(2, keepdim=True).values * self._in_use
-        # The first component must be free to carry a layer's whole effect, however training split it.
-        reach = torch.cat([start.cumsum(1).abs().amax(1, keepdim=True), start[:, 1:]], 1)
-        return gibbs(
-            evidence.precision,
-            evidence.linear - evidence.precision @ self._zero.flatten(),
-            start,
-            self._prior_logit[genes] + self._prior_shift,
-            widened(self._slab_variance, reach),
-            self._spike_variance[genes],
-            n_sweeps,
+        self._zero = (level - self._baseline(level, evidence))[:, self._pilot].quantile(0.5, 1, True)
+        baseline = self._baseline(level - self._zero, evidence)
+        effects = level - self._zero - baseline
+        precision = evidence.curvature * _matching_the_null(-effects * evidence.skew, is_type)
+        self._levels = Levels(level + evidence.slope / precision - baseline, precision)
+        self._sure, self._spike = self._first_sizes(effects, precision)
+        logits = torch.stack([loadings.prior_logit for loadings in decoder.loadings.values()])
+        self._logit, self._odds_shift = (
+            logits.clamp_max(_MAX_PRIOR_LOGIT),
+            logits.new_zeros(len(logits), 1, 1),
         )
+        self._slab_guess = modality.slab_variance
+        self._slab = torch.full_like(logits[:, :1], modality.slab_variance)
 
-    def fit_prior(self) -> None:
-        """Learn from the best-measured genes how rare effects are."""
-        evidence = self.evidence(self._pilot)
+    def _baseline(self, level: torch.Tensor, evidence: Evidence) -> torch.Tensor:
+        """The weighted median over the types, in their columns."""
+        own = slice(self._basis.shape[1])
+        values, order = level[own][:, :, self._is_type].sort(2)
+        votes = (1 / (1 / evidence.curvature[own][:, :, self._is_type] + _TOPIC_SPREAD)).gather(2, order)
+        votes = votes @ torch.ones(2 * votes.shape[2:]).to(votes).triu()
+        return values.gather(2, (votes < votes[:, :, -1:] / 2).sum(2, True)) * self._is_type
+
+    def _first_sizes(
+        self, effects: torch.Tensor, precision: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """By component: the part of each loading's size that is sure, and each gene's variance of the spike."""
+        unmix = torch.linalg.pinv(self._design.cpu()).to(effects)
+        loadings, variances = (
+            torch.einsum("cl,lgk->cgk", *pair) for pair in ((unmix, effects), (unmix**2, 1 / precision))
+        )
+        sure = loadings.abs() - _SURE_DEVIATIONS * variances.sqrt()
+        # The first component must be free to carry any layer's whole effect.
+        sure[0] = (effects.abs() - _SURE_DEVIATIONS * precision.rsqrt()).amax(0)
+        return sure.relu(), _SPIKE_SD**2 + _LEAK**2 * (loadings / (1 + variances)).square().mean(2, True)
+
+    def _infer(self, genes: torch.Tensor) -> tuple[Posterior, Prior]:
+        slab = (self._sure[:, genes] / _SLAB_REACH).square().maximum(self._slab)
+        prior = Prior(
+            self._logit[:, genes] + self._odds_shift,
+            slab,
+            self._spike[:, genes].minimum(slab / _SLAB_OVER_SPIKE),
+        )
+        levels = Levels(self._levels.mean[:, genes] - self._zero, self._levels.precision[:, genes])
+        return infer(levels, prior, self._design, self._basis, self._is_type), prior
+
+    def fit(self) -> tuple[torch.Tensor, ...]:
+        """Components x genes x topics: the inclusion probabilities, and the loadings' means and mean squares."""
         for _ in range(_PILOT_ROUNDS):
-            pip = self.infer(self._pilot, evidence, _PILOT_SWEEPS).pip
-            self._prior_shift = _best_fall(
-                pip.logit(1e-7) - self._prior_shift, self._prior_logit[self._pilot]
-            )
+            self._improve_prior()
+        genes, size = (
+            torch.arange(self._logit.shape[1]),
+            max(_FLOATS_A_CHUNK // 2 ** len(self._logit) // len(self._is_type), 8),
+        )
+        parts = [self._infer(part.to(self._pilot))[0][:3] for part in genes.split(size)]
+        return _with_few_types(*(torch.cat(part, 1) for part in zip(*parts, strict=True)), self._is_type)
+
+    def _improve_prior(self) -> None:
+        """One step of empirical Bayes on the best-measured genes: how common effects are, how large, and their zero."""
+        posterior, prior = self._infer(self._pilot)
+        self._zero = self._zero + posterior.shift[:, None]
+        shifts, given = torch.linspace(*_ODDS_SHIFTS).to(self._zero), self._logit[:, self._pilot]
+        odds = posterior.pip.logit(1e-7) - self._odds_shift
+        fits = torch.stack(
+            [(softplus(odds + shift) - softplus(given + shift)).sum((1, 2)) for shift in shifts]
+        )
+        self._odds_shift = shifts[fits.argmax(0)][:, None, None]
+        squares = (posterior.square * self._slab / prior.slab).sum(
+            1, True
+        ) + _SLAB_GUESS_GENES * self._slab_guess
+        self._slab = squares / (posterior.pip.sum(1, True) + _SLAB_GUESS_GENES)
 
 
-def _best_fall(posterior_logit: torch.Tensor, prior_logit: torch.Tensor) -> torch.Tensor:
-    """For each component, the fall in the prior log odds that maximises the marginal likelihood.
+def _matching_the_null(distance: torch.Tensor, is_type: torch.Tensor) -> torch.Tensor:
+    """The factor on the curvature that gives a normal the Poisson's likelihood ratio against no effect.
 
-    They never rise: on real tissue, misfit of the model would pass for dense effects.
+    Without it, a few molecules in one topic would look like strong evidence. For a program the skew is only an
+    average over genes, so there it may only weaken the evidence.
     """
-    falls = torch.linspace(0, -8, 33)
-    fits = [(softplus(posterior_logit + fall) - softplus(prior_logit + fall)).sum((0, 2)) for fall in falls]
-    return falls[torch.stack(fits).argmax(0)][:, None]
+    distance = distance.clamp(-8, 4)
+    factor = torch.where(
+        distance.abs() < 0.05, 1 + distance / 3, 2 * (distance.expm1() - distance) / distance.square()
+    )
+    return torch.where(is_type, factor, factor.clamp_max(1))
+
+
+def _with_few_types(
+    pip: torch.Tensor, mean: torch.Tensor, square: torch.Tensor, is_type: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """One type is the baseline itself. Of two, the counts can't say which one is, so it is the lower."""
+    types = is_type.nonzero()[:, 0]
+    if len(types) > 2:
+        return pip, mean, square
+    difference = 2 * mean[:, :, types] - mean[:, :, types].sum(2, True)
+    higher = (difference > 0) & (len(types) == 2)
+    for values, joint in (
+        (pip, pip[:, :, types].sum(2, True).clamp_max(1)),
+        (square, square[:, :, types].sum(2, True)),
+        (mean, difference),
+    ):
+        values[:, :, types] = joint * higher
+    return pip, mean, square

@@ -1,130 +1,98 @@
-"""A Gaussian approximation to each gene's likelihood, as a function of its loadings."""
+"""What one layer's counts say about each gene's level in each topic, from a regression on the pools."""
 
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import pad
 
-from ._pseudobulk import Pools
+from ._pools import Pools
 
-_NEWTON_STEPS, _CONJUGATE_STEPS = 2, 16
-_MAX_NEWTON_MOVE = 1.5
-_BIAS_PRECISION = 1e-2
+_RIDGE_VARIANCE, _RIDGE_REACH = 2.0, 3.0
+"""Of a weak prior that keeps levels finite where a gene has no counts. It is widened until the trained level lies
+within so many of its standard deviations, and is divided out again afterwards."""
+_CURVATURES, _STEPS_A_CURVATURE = 2, 2
+_LARGEST_STEP = 1.5
+_LARGEST_SQUARE = 30.0
+"""Of one pool's standardised residual, where the noise that all genes share is measured."""
+_FLOATS_AT_ONCE = 2**23
 
 
 class Evidence(NamedTuple):
-    """The log-likelihood `linear @ w - w @ precision @ w / 2` of each gene's coefficients `w`."""
+    """Genes x topics: the log-likelihood of each level, with the other topics' levels integrated out."""
 
-    precision: torch.Tensor
-    linear: torch.Tensor
-
-
-def widened(slab_variance: float, trained: torch.Tensor) -> torch.Tensor:
-    """The slab's variance for each loading, raised for those far out in its tail.
-
-    Real markers lie there, and a normal slab would rather split such a ρ with δ than pay for it whole.
-    """
-    return (trained / 3).square().clamp_min(slab_variance)
+    level: torch.Tensor
+    """Where it was expanded, near its top."""
+    slope: torch.Tensor
+    curvature: torch.Tensor
+    skew: torch.Tensor
+    """Its third derivative over its second: 1 for a Poisson count in pure cells."""
 
 
-def layer_evidence(
-    pools: Pools, genes: torch.Tensor, trained: torch.Tensor, slab_variance: float
-) -> Evidence:
-    """The evidence on some genes' summed loadings in one layer and, last, on a change in their bias."""
-    observed, expected = pools.observed.T[genes], pools.expected.T[genes]
-    sizes = pools.sizes.clamp_min(1)
-    efficiency = 1 / (1 + _extra_dispersion(observed, expected, sizes) * expected / sizes)
-    observed, expected = observed * efficiency, expected * efficiency
-    design, pairs = pools.design
-    size = design.shape[1]
-    ridge = pad(1 / widened(slab_variance, trained[genes]), (0, 1), value=_BIAS_PRECISION)
-    start = pad(trained[genes], (0, 1))
+def layer_evidence(pools: Pools, is_program: torch.Tensor) -> Evidence:
+    """A count's variance is a multiple of its mean that all genes share, plus each gene's own share of its square."""
+    n_topics, n_columns, factor = len(is_program), pools.design.shape[1], _shared_overdispersion(pools)
+    is_type = torch.nn.functional.pad(~is_program, (0, n_columns - n_topics))
+    step = max(_FLOATS_AT_ONCE // n_columns**2, 16)
+    parts = [
+        _regress(pools.part(slice(first, first + step)), is_type, factor)
+        for first in range(0, len(pools.genes), step)
+    ]
+    level, slope, curvature = (torch.cat(part)[:, :n_topics] for part in zip(*parts, strict=True))
+    centred, molecules = (pools.design - pools.design.mean(0) * ~is_type)[:, :n_topics], pools.expected.sum(0)
+    skew = molecules @ centred.pow(3) / (molecules @ centred.square() + 1e-12)
+    return Evidence(level, slope, curvature, skew.expand_as(level))
 
-    def means(move: torch.Tensor) -> torch.Tensor:
-        return expected * (move @ design.T).exp()
 
-    # The mode with every loading on, by Newton's method.
-    move = torch.zeros_like(start)
-    for _ in range(_NEWTON_STEPS):
-        curvature = means(move)
-        step = _newton_step(
-            design, curvature, ridge, (observed - curvature) @ design - ridge * (start + move)
+def _shared_overdispersion(pools: Pools) -> torch.Tensor:
+    """The variance over the mean of rare genes: the intercept of squared residuals against the count per cell."""
+    expected, per_cell = pools.expected, pools.expected / pools.sizes
+    squares = ((pools.observed - expected).square() / (expected + 1e-6)).clamp_max(_LARGEST_SQUARE)
+    weights = expected / (1 + expected) / (1 + per_cell).square()
+    weights = weights / (weights.sum() + 1e-12)
+    departures = per_cell - (weights * per_cell).sum()
+    slope = (weights * departures * squares).sum() / ((weights * departures.square()).sum() + 1e-12)
+    return (weights * (squares - slope.relu() * per_cell)).sum().clamp_min(1)
+
+
+def _regress(pools: Pools, is_type: torch.Tensor, factor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Newton's method from the trained coefficients."""
+    design, observed, trained = pools.design, pools.observed, pools.trained
+    typical = trained[:, is_type].quantile(0.5, 1, True) * is_type
+    ridge = 1 / ((trained - typical) / _RIDGE_REACH).square().clamp_min(_RIDGE_VARIANCE)
+    level, means, freedom = trained, pools.expected, 1.0
+    for turn in range(_CURVATURES + 1):
+        weights = 1 / (
+            factor + _own_dispersion(observed, means, pools.sizes, factor, freedom) * means / pools.sizes
         )
-        move += step / ((step @ design.T).abs().amax(1, keepdim=True) / _MAX_NEWTON_MOVE).clamp_min(1)
-    # Curvature two thirds of the way from the sparse fit to that mode gets their likelihood ratio right to
-    # third order. At either end it would over- or understate the evidence of small counts.
-    precision = (means(move * 2 / 3) @ pairs).view(-1, size, size)
-    slope = (observed - means(move)) @ design
-    return Evidence(precision, slope + (precision @ (start + move)[:, :, None])[:, :, 0])
+        if turn != _CURVATURES - 1:  # between these, the first serves well enough
+            root = torch.linalg.cholesky_ex(_curvature(weights * means, design, ridge))[0]
+        for _ in range(_STEPS_A_CURVATURE if turn < _CURVATURES else 1):
+            slope = (weights * (observed - means)) @ design - ridge * (level - typical)
+            step = torch.cholesky_solve(slope[:, :, None], root)[:, :, 0].nan_to_num(0, 0, 0)
+            level = level + step / ((step @ design.T).abs().amax(1, True) / _LARGEST_STEP).clamp_min(1)
+            means = pools.expected * ((level - trained) @ design.T).exp()
+        freedom = len(design) / max(len(design) - design.shape[1], 1)
+    inverse = torch.linalg.solve_triangular(root, torch.eye(design.shape[1]).to(root), upper=False)
+    return (
+        level,
+        ridge * (level - typical),
+        (1 / inverse.square().sum(1) - ridge).nan_to_num(0).clamp_min(1e-4),
+    )
 
 
-def _newton_step(
-    design: torch.Tensor, curvature: torch.Tensor, ridge: torch.Tensor, slope: torch.Tensor
+def _own_dispersion(
+    observed: torch.Tensor, means: torch.Tensor, sizes: torch.Tensor, factor: torch.Tensor, freedom: float
 ) -> torch.Tensor:
-    """Conjugate gradients on every gene at once, which spares forming and factorising their Hessians."""
-    diagonal = curvature @ design.square() + ridge
-    step, direction = torch.zeros_like(slope), slope / diagonal
-    size = (slope * direction).sum(1, keepdim=True)
-    for _ in range(_CONJUGATE_STEPS):
-        image = (curvature * (direction @ design.T)) @ design + ridge * direction
-        length = size / ((direction * image).sum(1, keepdim=True) + 1e-20)
-        step, slope = step + length * direction, slope - length * image
-        previous, size = size, (slope.square() / diagonal).sum(1, keepdim=True)
-        direction = slope / diagonal + size / (previous + 1e-20) * direction
-    return step.nan_to_num(0, 0, 0)
+    """Each gene's negative binomial dispersion, from the pools' squared residuals."""
+    weights = 1 / (1 + means)
+    excess = (weights * (freedom * (observed - means).square() - factor * means)).sum(1, True)
+    return (excess / ((weights * means.square() / sizes).sum(1, True) + 1e-12)).relu()
 
 
-def _extra_dispersion(observed: torch.Tensor, expected: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
-    """Each gene's negative binomial dispersion beyond the model's, from the pools' squared residuals."""
-    weight = 1 / (1 + expected)
-    excess = (weight * ((observed - expected).square() - expected)).sum(1, keepdim=True)
-    return (excess / ((weight * expected.square() / sizes).sum(1, keepdim=True) + 1e-12)).clamp_min(0)
-
-
-def with_free_surplus(evidence: Evidence, trained: torch.Tensor, in_use: torch.Tensor) -> Evidence:
-    """One layer's evidence, with a level that all surplus topics share integrated out.
-
-    The prior leaves them part of every cell, and that part stands for the average cell. Held at zero, they
-    would make the average the baseline, so a gene that is up in one topic would be called down in the rest.
-    """
-    surplus = pad((~in_use).to(trained), (0, 1))
-    variance = trained[:, in_use].square().mean(1)
-    coupling = evidence.precision @ surplus
-    scaled = coupling * (variance / (1 + variance * (coupling @ surplus)))[:, None]
-    return Evidence(
-        evidence.precision.baddbmm(scaled[:, :, None], coupling[:, None], alpha=-1),
-        evidence.linear - scaled * (evidence.linear @ surplus)[:, None],
-    )
-
-
-def joint_evidence(
-    layers: list[Evidence], uses: list[list[int]], n_components: int, *, shared_bias: bool
-) -> Evidence:
-    """The evidence on all components side by side, with the biases integrated out.
-
-    `uses` lists, for each layer, the components that sum into it.
-    """
-    n_genes, n_topics = layers[0].linear.shape[0], layers[0].linear.shape[1] - 1
-    precision = layers[0].linear.new_zeros(n_genes, n_components, n_topics, n_components, n_topics)
-    linear = precision.new_zeros(n_genes, n_components, n_topics)
-    n_biases = 1 if shared_bias else len(layers)
-    coupling = precision.new_zeros(n_genes, n_biases, n_components, n_topics)
-    bias_precision, bias_linear = (
-        precision.new_full((n_genes, n_biases), _BIAS_PRECISION),
-        precision.new_zeros(n_genes, n_biases),
-    )
-    for index, (layer, components) in enumerate(zip(layers, uses, strict=True)):
-        bias = index % n_biases
-        bias_precision[:, bias] += layer.precision[:, -1, -1]
-        bias_linear[:, bias] += layer.linear[:, -1]
-        for first in components:
-            linear[:, first] += layer.linear[:, :-1]
-            coupling[:, bias, first] += layer.precision[:, -1, :-1]
-            for second in components:
-                precision[:, first, :, second] += layer.precision[:, :-1, :-1]
-    coupling, size = coupling.flatten(2), n_components * n_topics
-    scaled = (coupling / bias_precision[:, :, None]).mT
-    return Evidence(
-        precision.view(n_genes, size, size).baddbmm_(scaled, coupling, alpha=-1),
-        linear.flatten(1) - (scaled @ bias_linear[:, :, None])[:, :, 0],
-    )
+def _curvature(weights: torch.Tensor, design: torch.Tensor, ridge: torch.Tensor) -> torch.Tensor:
+    """Genes x columns x columns, as one matrix product for as many columns as fit."""
+    blocks = design.split(max(_FLOATS_AT_ONCE // design.numel(), 1), 1)
+    products = torch.cat([weights @ (block[:, :, None] * design[:, None]).flatten(1) for block in blocks], 1)
+    curvature = products.unflatten(1, (design.shape[1], -1))
+    # The margin keeps float32's rounding from making it indefinite.
+    curvature.diagonal(0, 1, 2).mul_(1 + 1e-5).add_(ridge)
+    return curvature

@@ -37,7 +37,7 @@ class TopicPasses:
         module, refine, done = self._module, refine and self._module.amortised, 0
         if refine not in self._theta:
             weights, chunks = module.weights()[0], self._cells.chunks(self._rows, module.device)
-            self._theta[refine] = torch.cat([module.proportions(c, weights, refine=refine) for c in chunks])
+            self._theta[refine] = torch.cat([module.mixtures(c, weights, refine=refine) for c in chunks])
         # On a CPU, a chunk's many dense temporaries should stay in the cache.
         size = max(_VALUES_A_CPU_CHUNK // self._decoder.n_features, 4 * module.n_topics)
         for chunk in self._cells.chunks(self._rows, module.device, size if module.columns.is_cpu else None):
@@ -51,7 +51,9 @@ class TopicPasses:
         for chunk, theta, shares in self._chunks(refine=True):
             means, dispersions = decoder.count_parameters(decoder.layer, chunk, theta, weights)
             terms = derivatives(chunk.counts[decoder.layer].to_dense(), means, dispersions)
-            design = theta if decoder.dispersion == "gene-topic" else torch.ones_like(theta[:, :1])
+            # Programs add departures from the mean of the topics' log dispersions, and this takes that mean out.
+            design = theta + (1 - theta.sum(1, keepdim=True)) / theta.shape[1]
+            design = design if decoder.dispersion == "gene-topic" else torch.ones_like(theta[:, :1])
             squares = design.square()
             pairs = design[:, :, None] * design[:, None] if module.amortised else squares
             designs = (theta, theta, design, design, squares, pairs)
@@ -72,7 +74,7 @@ class TopicPasses:
         # Posterior modes lie closer together than the true proportions; the encoder's means don't.
         for chunk, theta, shares in self._chunks(refine=False):
             totals = chunk.counts[decoder.layer].totals
-            shares, scales = shares * (totals > 0), theta @ decoder.topic_scales
+            shares, scales = shares * (totals > 0), decoder.scales(theta)
             means = weights.frequencies(theta, torch.zeros_like(chunk.batch)) * scales[:, None]
             departures, noise = means - centre, means.square() * weights.dispersions(theta)
             moments = [shares @ term for term in (departures, departures.square(), noise)]

@@ -18,6 +18,18 @@ class GeneCalls:
 
 
 @dataclass
+class TopicCounts:
+    """One layer's raw counts in the cells that have at least half of a topic's full weight."""
+
+    mean: torch.Tensor
+    """Features x topics: the mean count."""
+    detected: torch.Tensor
+    """Features x topics: the share of the cells with any."""
+    n_cells: torch.Tensor
+    """For each topic, how many cells these rest on."""
+
+
+@dataclass
 class NoiseEstimates:
     """What a Gamma-Poisson fit says about each gene."""
 
@@ -38,6 +50,8 @@ class Results:
     """By modality."""
     expression: dict[str, torch.Tensor] = field(default_factory=dict)
     """By modality: each feature's mean count over all layers, in a sample of the training cells."""
+    counts: dict[str, TopicCounts] = field(default_factory=dict)
+    """By layer."""
     steady_state: torch.Tensor | None = None
     """Each gene's ratio of unspliced to spliced RNA at rest."""
 
@@ -49,4 +63,5 @@ class Results:
             for modality, components in plain["calls"].items()
         }
         noise = {modality: NoiseEstimates(**fields) for modality, fields in plain["noise"].items()}
-        return replace(cls(**plain), calls=calls, noise=noise)
+        counts = {layer: TopicCounts(**fields) for layer, fields in plain.get("counts", {}).items()}
+        return replace(cls(**plain), calls=calls, noise=noise, counts=counts)

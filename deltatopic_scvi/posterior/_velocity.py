@@ -43,7 +43,7 @@ def fit_steady_state(module: TopicModule, cells: Cells) -> torch.Tensor:
     n_genes = module.decoder_of(SPLICED).n_features
     products, squares = torch.zeros(2, n_genes, device=module.device)
     for chunk in cells.chunks(rows, module.device, cells_in_cache(n_genes, module.device)):
-        theta = module.proportions(chunk, weights, refine=False)[chunk.totals() > 0]
+        theta = module.mixtures(chunk, weights, refine=False)[chunk.totals() > 0]
         spliced, unspliced = batch_free_frequencies(module, theta, weights)
         products += unspliced.mul_(spliced).sum(0)
         squares += spliced.square_().sum(0)

@@ -13,9 +13,9 @@ from scvi.train import TrainingPlan
 
 from ..data import Minibatch
 from ..module import TopicModule
+from ..start import start_from_data
 from ._query import Reference, ReferenceSizes
 from ._schedule import Schedule
-from ._start import start_from_data
 
 _START_CELLS = 16_384
 
@@ -140,11 +140,9 @@ class TopicTrainingPlan(TrainingPlan):
         if not self.needs_start or self.resumes:
             return
         data, strategy = self.trainer.datamodule, self.trainer.strategy
-        rows = data.cells.sample(np.sort(data.train_idx), _START_CELLS, np.random.default_rng(data.seed))
+        rows = data.cells.sample(np.sort(data.train_idx), _START_CELLS, np.random.default_rng(0))
         sample = data.cells.read(rows).to(strategy.root_device)
-        start_from_data(
-            self.module.to(strategy.root_device), sample, torch.Generator().manual_seed(data.seed)
-        )
+        start_from_data(self.module.to(strategy.root_device), sample)
         if self.trainer.world_size > 1:
             state = {name: tensor.cpu() for name, tensor in self.module.state_dict().items()}
             self.module.load_state_dict(strategy.broadcast(state))

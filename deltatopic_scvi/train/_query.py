@@ -90,7 +90,7 @@ def _fit_row(module: TopicModule, kind: str, row: int, chunks: list[Minibatch]) 
     """
     weights, encoder, (all_offsets, shifts) = module.weights()[0], module.encoder, _parameters(module, kind)
     for _ in range(_ROUNDS):
-        thetas = [module.proportions(chunk, weights, refine=True) for chunk in chunks]
+        thetas = [module.mixtures(chunk, weights, refine=True) for chunk in chunks]
         for decoder, offsets in zip(module.decoders.values(), all_offsets, strict=True):
             for index, layer in enumerate(decoder.layers):
                 observed = expected = torch.ones_like(
@@ -115,7 +115,9 @@ def _best_shift(module: TopicModule, features: torch.Tensor, theta: torch.Tensor
     optimizer = torch.optim.LBFGS([move], max_iter=_SHIFT_STEPS, line_search_fn="strong_wolfe")
 
     def loss() -> torch.Tensor:
-        value = cross_entropy(module.encoder.head(features - move)[0], theta) + 1e-3 * move.square().sum()
+        logits, is_program = module.encoder.head(features - move)[0], module.prior.is_program
+        value = cross_entropy(logits[:, ~is_program], theta[:, ~is_program]) + 1e-3 * move.square().sum()
+        value = value + (module.prior.mix(logits) - theta)[:, is_program].square().sum(1).mean()
         (move.grad,) = torch.autograd.grad(value, move)
         return value
 

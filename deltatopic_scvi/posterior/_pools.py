@@ -1,0 +1,139 @@
+"""Cells pooled by their topics, so that the later steps cost the same for any number of cells.
+
+A gene's own noise moves the topics of the cells that it is high in, and would then seem to follow them. So the genes
+are dealt into folds, and each fold is judged against topics that were inferred from the other folds.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from ..data import Cells, Minibatch, Rows
+from ..kernels import add_to_pools
+from ..module import TopicModule
+from ..nn import SparseDecoder
+from ..start import k_means
+
+_FOLDS = 6
+_LEAST_POOLS, _POOLS_A_TOPIC = 384, 4
+_CELLS_TO_PLACE_POOLS, _STEPS_TO_PLACE_POOLS = 4096, 2
+_PAIRS_OF_DRAWS = 4
+
+
+@dataclass
+class Pools:
+    """One layer's pooled counts of one fold's genes."""
+
+    genes: torch.Tensor
+    observed: torch.Tensor
+    """Genes x pools."""
+    expected: torch.Tensor
+    design: torch.Tensor
+    """Pools x columns: the mean weight of each topic, and then the mean covariates."""
+    sizes: torch.Tensor
+    """Each pool's effective number of cells."""
+    trained: torch.Tensor
+    """Genes x columns: the coefficients that `expected` comes from."""
+
+    def part(self, rows: slice) -> "Pools":
+        """Some of the genes."""
+        by_gene = ("genes", "observed", "expected", "trained")
+        return replace(self, **{name: getattr(self, name)[rows] for name in by_gene})
+
+
+def cross_fitted_pools(
+    module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: Rows
+) -> Iterator[dict[str, Pools]]:
+    """For each fold of a modality's genes, the pools of each of its layers."""
+    n_folds, tables = (
+        min(_FOLDS, decoder.n_features),
+        (module.encoder.branches[name].table for name in decoder.layers),
+    )
+    # Dealt in order of importance, so that no fold takes all the genes of a small program.
+    folds = sum(table[:, : module.n_topics].square().sum(1) for table in tables).argsort().argsort() % n_folds
+    per_cell = [
+        (_held_out_designs(module, decoder, chunk, folds, n_folds), chunk.batch, *_totals(chunk, decoder))
+        for chunk in cells.chunks(rows, module.device)
+    ]
+    designs, batch, *totals = (torch.cat(parts) for parts in zip(*per_cell, strict=True))
+    n_pools = min(max(_LEAST_POOLS, _POOLS_A_TOPIC * module.n_topics), len(rows))
+    pools = torch.stack([_place(design, n_pools) for design in designs.unbind(1)], 1)
+    sums = {layer: designs.new_zeros(n_pools, decoder.n_features) for layer in decoder.layers}
+    done = 0
+    for chunk in cells.chunks(rows, module.device):
+        for layer, observed in sums.items():
+            add_to_pools(chunk.counts[layer], folds, pools[done : done + len(chunk)], observed)
+        done += len(chunk)
+    weights = decoder.weights()[0]
+    for fold in range(n_folds):
+        genes, by_layer = (folds == fold).nonzero()[:, 0], {}
+        for (layer, observed), depth in zip(sums.items(), totals, strict=True):
+            effects = decoder.covariate_weights[:, decoder.layers.index(layer)].T
+            trained, bias = (
+                torch.cat([weights[layer], effects], 1),
+                decoder.layer_bias(layer, chunk.measured[layer]),
+            )
+            used, design, sizes, by_batch = _describe(
+                designs[:, fold], pools[:, fold], depth, batch, len(bias)
+            )
+            expected = _expected(design, trained, bias, by_batch, genes)
+            by_layer[layer] = Pools(
+                genes, observed[:, genes][used].T, expected, design, sizes, trained[genes]
+            )
+        yield by_layer
+
+
+def _totals(chunk: Minibatch, decoder: SparseDecoder) -> list[torch.Tensor]:
+    return [chunk.counts[layer].totals for layer in decoder.layers]
+
+
+def _held_out_designs(
+    module: TopicModule, decoder: SparseDecoder, chunk: Minibatch, folds: torch.Tensor, n_folds: int
+) -> torch.Tensor:
+    """Cells x folds x columns: the topics' posterior mean weights without each fold's genes, and the covariates."""
+    encoder, designs = module.encoder, []
+    draws = np.random.default_rng(0).standard_normal((_PAIRS_OF_DRAWS, 1, module.n_topics), np.float32)
+    draws = torch.from_numpy(np.concatenate([draws, -draws]) / draws.std(0, mean=np.zeros_like(draws[:1])))
+    for fold in range(n_folds):
+        voices = dict.fromkeys(decoder.layers, (folds != fold) * n_folds / max(n_folds - 1, 1))
+        mean, sd = encoder.head(encoder.corrected(encoder.features(chunk, voices), chunk))
+        designs.append(torch.cat([module.prior.mix(mean + sd * draws.to(sd)).mean(0), chunk.covariates], 1))
+    return torch.stack(designs, 1)
+
+
+def _place(design: torch.Tensor, n_pools: int) -> torch.Tensor:
+    """Each cell's pool."""
+    if len(design) == n_pools:
+        return torch.arange(n_pools, device=design.device)
+    some = design[
+        torch.from_numpy(np.random.default_rng(0).permutation(len(design))[:_CELLS_TO_PLACE_POOLS]).to(
+            design.device
+        )
+    ]
+    return k_means(design, k_means(some, some[:n_pools], _STEPS_TO_PLACE_POOLS)[0], 0)[1]
+
+
+def _describe(
+    design: torch.Tensor, pools: torch.Tensor, depth: torch.Tensor, batch: torch.Tensor, n_batches: int
+) -> tuple[torch.Tensor, ...]:
+    """The pools that have any molecules, their mean design, their effective sizes, and their molecules by batch."""
+    n_pools, terms = int(pools.max()) + 1, torch.cat([design, depth[:, None]], 1) * depth[:, None]
+    sums = design.new_zeros(n_pools, terms.shape[1]).index_put_((pools,), terms, accumulate=True)
+    by_batch = design.new_zeros(n_pools, n_batches).index_put_((pools, batch), depth, accumulate=True)
+    used = (by_batch.sum(1) > 0).nonzero()[:, 0]
+    molecules = by_batch[used].sum(1)
+    return used, sums[used, :-1] / molecules[:, None], molecules.square() / sums[used, -1], by_batch[used]
+
+
+def _expected(
+    design: torch.Tensor,
+    trained: torch.Tensor,
+    bias: torch.Tensor,
+    by_batch: torch.Tensor,
+    genes: torch.Tensor,
+) -> torch.Tensor:
+    """Some genes x pools: the counts that the trained model expects, with each batch's frequencies summing to 1."""
+    by_topics, by_bias = (design @ trained.T).softmax(1), bias.softmax(1)
+    return (by_topics[:, genes] * (by_batch / (by_topics @ by_bias.T + 1e-30) @ by_bias[:, genes])).T

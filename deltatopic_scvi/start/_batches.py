@@ -1,0 +1,54 @@
+"""What each batch adds to its cells' scores, told apart from which cells it holds."""
+
+from collections.abc import Callable
+
+import torch
+
+from ._clusters import cluster, means, members
+
+_CELLS_FOR_GAP = 3000
+_CLEARLY_CLOSER = 0.95
+
+
+def across_batches(
+    centred: torch.Tensor,
+    batch_means: torch.Tensor,
+    batch: torch.Tensor,
+    weights: torch.Tensor,
+    allowed: Callable[[torch.Tensor], torch.Tensor],
+) -> torch.Tensor:
+    """Scores without the batches' shifts, from scores without the batches' whole means.
+
+    Removing the whole mean suits batches of like composition. Keeping it leaves a batch of one cell type with that
+    type. Both are refined within clusters, and the one that mixes the batches better is taken. `allowed` gives the
+    part of batches x axes shifts that may be removed.
+    """
+
+    def refined(points: torch.Tensor) -> torch.Tensor:
+        centres, labels = cluster(points, weights)
+        return points - allowed(batch_shifts(points, labels, batch, len(centres), len(batch_means)))[batch]
+
+    bold, cautious = refined(centred), refined(centred + batch_means[batch])
+    # A batch of one type overlaps the others as well on a wrong type as on its own, so a tie goes to caution.
+    return refined(bold if _gap(bold, batch) < _CLEARLY_CLOSER * _gap(cautious, batch) else cautious)
+
+
+def _gap(points: torch.Tensor, batch: torch.Tensor) -> float:
+    """How far cells lie from those of other batches. The far half, which may have no peers, is left out."""
+    rows = torch.linspace(0, len(points) - 1, min(len(points), _CELLS_FOR_GAP)).long().to(batch.device)
+    own = batch[rows]
+    nearest_other = (
+        torch.cdist(points[rows], points[rows]).masked_fill(own == own[:, None], torch.inf).amin(1)
+    )
+    halves = (nearest_other[own == code].sort().values.tensor_split(2)[0] for code in own.unique())
+    return float(sum(half.sum() for half in halves))
+
+
+def batch_shifts(
+    points: torch.Tensor, labels: torch.Tensor, batch: torch.Tensor, n_clusters: int, n_batches: int
+) -> torch.Tensor:
+    """What each batch adds to its cells: least squares for cluster plus batch, with one cell's worth of ridge."""
+    in_cluster, in_batch = members(labels, n_clusters, points), members(batch, n_batches, points)
+    shared = in_batch.T @ in_cluster
+    information = torch.diag(shared.sum(1) + 1) - (shared / shared.sum(0).clamp_min(1)) @ shared.T
+    return torch.linalg.solve(information, in_batch.T @ (points - means(points, in_cluster)[labels]))

@@ -1,0 +1,130 @@
+"""The directions in which cells differ by more than noise. Their number sets the number of topics."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..data import Minibatch
+from ._algebra import inverse_lengths, least_squares, orthonormal, principal
+from ._standardised import Standardised
+
+_WIDTH_STEP = 64
+"""Axes are sought this many at a time, which is what the sparse products take in one pass."""
+_SPARE_AXES = 8
+"""The last axes of a randomised SVD converge slowly."""
+_POWER_ITERATIONS = 5
+_EDGE_MARGIN, _EDGE_SCATTERS = 1.005, 3.0
+"""An axis is real beyond this multiple of the noise edge, plus so many times the edge's own scatter."""
+_LINEAR_MARGIN = 0.95
+"""Of the edge without a logarithm, where an axis from the logarithms is not quite the best one."""
+
+
+@dataclass
+class Axes:
+    """Cells' scores on some directions among the genes, in units of the noise."""
+
+    loadings: torch.Tensor
+    """Features x axes, orthonormal."""
+    scores: torch.Tensor
+    halves: torch.Tensor
+    """2 x cells x axes: the scores from two halves of the genes, whose noise is independent."""
+    weights: torch.Tensor
+    """Each cell's precision."""
+
+    def rotated(self, rotation: torch.Tensor) -> "Axes":
+        """The same cells on other axes, which may be fewer."""
+        return replace(
+            self,
+            loadings=self.loadings @ rotation,
+            scores=self.scores @ rotation,
+            halves=self.halves @ rotation,
+        )
+
+
+class Spectrum:
+    """A randomised SVD of the standardised counts, wide enough for `limit` axes or all that the data holds.
+
+    `nuisance` is cells x columns, with a constant among them, and no axis follows it.
+    """
+
+    def __init__(
+        self, cells: Minibatch, nuisance: torch.Tensor, limit: int, generator: torch.Generator
+    ) -> None:
+        self.matrix, self._nuisance, width = Standardised(cells, nuisance), nuisance, _WIDTH_STEP
+        while True:
+            self._decompose(width, generator)
+            n_above = self._count_above_noise()
+            if min(n_above, limit) <= width - _SPARE_AXES:
+                break
+            width *= 2
+        self._real = self.artefacts = self._by_cell[:, :n_above]
+        if n_above:
+            self._real, self.artefacts = self._without_depth(Standardised(cells, nuisance, like=self.matrix))
+
+    @property
+    def n_real(self) -> int:
+        """How many axes the data holds."""
+        return self._real.shape[1]
+
+    def _decompose(self, width: int, generator: torch.Generator) -> None:
+        matrix = self.matrix
+        by_cell = torch.randn(len(matrix.weights), width, generator=generator).to(matrix.weights)
+        for _ in range(_POWER_ITERATIONS):
+            # Each product squares the range of lengths, so float32 needs both sides made orthonormal.
+            by_cell = orthonormal(
+                matrix.residual(matrix.times(orthonormal(matrix.transposed_times(by_cell))))
+            )
+        self.lengths, self.loadings, self._by_cell = _turn_to_principal(matrix, by_cell)
+
+    def _count_above_noise(self) -> int:
+        """What the axes found so far explain is no noise, so the edge is worked out again without it."""
+        variances, n_cells, count = self.matrix.variances, len(self._by_cell), 0
+        n_genes = float(variances.sum().square() / (variances.square().sum() + 1e-12))
+        if n_genes < 2 or n_cells < 3:
+            return 0
+        scatter = (n_cells**-0.5 + n_genes**-0.5) ** (1 / 3) / (2 * (n_cells**0.5 + n_genes**0.5))
+        for _ in range(4):
+            explained = (self.loadings[:, :count] * self.lengths[:count]).square().sum(1) / n_cells
+            noise = (
+                (variances - explained).relu() * n_cells / (n_cells - count - 1) * n_genes / (n_genes - count)
+            )
+            edge = noise_edge(noise, n_cells - count) * (_EDGE_MARGIN + _EDGE_SCATTERS * scatter)
+            count = min(int((self.lengths > edge).sum()), int(min(n_cells - 1, n_genes) / 2))
+        return count
+
+    def _without_depth(self, linear: Standardised) -> tuple[torch.Tensor, torch.Tensor]:
+        """The axes that the counts show without a logarithm too, and the false ones that its bend makes of depth."""
+        reweighted = linear.residual(self._real / self.matrix.weights * linear.weights)
+        lengths, _, by_cell = _turn_to_principal(linear, orthonormal(reweighted))
+        n_real = int((lengths > _LINEAR_MARGIN * noise_edge(linear.variances, len(by_cell))).sum())
+        turned = self._real @ least_squares(reweighted, by_cell)
+        return turned[:, :n_real], turned[:, n_real:]
+
+    def strongest(self, limit: int) -> Axes:
+        """At most so many of the real axes."""
+        matrix, weights = self.matrix, self.matrix.weights
+        lengths, loadings, by_cell = _turn_to_principal(matrix, orthonormal(self._real[:, :limit]))
+        scores = by_cell * lengths / weights
+        # Every other gene, in order of importance, so that each axis is split about evenly.
+        first = loadings.square().sum(1, keepdim=True).argsort(0).argsort(0) % 2
+        halves = torch.stack([matrix.residual(matrix.times(loadings * mask)) for mask in (first, 1 - first)])
+        # A cell's noise helped to shape the axes, and that part would show in both halves.
+        own_noise = scores * matrix.variances.sum() / (2 * lengths.square())
+        return Axes(loadings, scores, halves / weights - own_noise, weights[:, 0].square())
+
+    def nuisance_effects(self, axes: Axes) -> torch.Tensor:
+        """Nuisance columns x axes: what was regressed out of the scores."""
+        return least_squares(self._nuisance * self.matrix.weights, self.matrix.times(axes.loadings))
+
+
+def _turn_to_principal(matrix: Standardised, by_cell: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The singular values, loadings and cells' vectors within the span of orthonormal `by_cell`."""
+    by_gene = matrix.transposed_times(by_cell)
+    lengths, turn = principal(by_gene)
+    return lengths, by_gene @ (turn * inverse_lengths(lengths)), by_cell @ turn
+
+
+def noise_edge(variances: torch.Tensor, n_cells: int) -> float:
+    """The largest singular value of independent noise with these variances by gene (Silverstein and Choi, 1995)."""
+    trials = torch.linspace(0.02, 0.995, 64).to(variances) / variances.max().clamp_min(1e-12)
+    return float((n_cells / trials + (variances / (1 - trials[:, None] * variances)).sum(1)).min().sqrt())

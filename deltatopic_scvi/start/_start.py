@@ -1,0 +1,120 @@
+"""Starting a module from a sample of its training cells."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ..data import Minibatch
+from ..module import TopicModule
+from ._algebra import with_constant
+from ._batches import across_batches
+from ._clusters import members
+from ._parameters import start_branches, start_decoders, start_head
+from ._seeds import match_seeds, residual_program
+from ._settle import measure_shares
+from ._spectrum import Axes, Spectrum
+from ._topics import Topics, find_clusters, find_topics
+
+_HEAD_STEPS = 60
+_MIXED_PROGRAM_ODDS = 0.5
+"""Where all topics share a cell, a program that is fully on starts with a third of it."""
+
+
+def start_from_data(module: TopicModule, sample: Minibatch) -> None:
+    """Choose the topics and set every parameter. The same cells always give the same start."""
+    sample, spec, generator = with_counts(sample), module.spec, torch.Generator().manual_seed(0)
+    limit = spec.n_topics or spec.max_topics
+    with torch.no_grad():
+        spectrum = spectrum_of(module, sample, 0 if spec.membership == "given" else limit - 1, generator)
+        if spec.membership == "given":
+            topics, columns = (
+                Topics(members(sample.labels, limit, sample.covariates), sample.covariates[:, :0]),
+                None,
+            )
+        elif spec.membership == "single":
+            topics, columns = find_clusters(_axes(module, sample, spectrum, limit - 1)), None
+        else:
+            topics, columns = _seeded_topics(module, sample, spectrum, limit)
+        if not spec.adds_programs:
+            mixed = torch.cat([topics.types, _MIXED_PROGRAM_ODDS * topics.programs.clamp(1e-4, 1)], 1)
+            topics = Topics(mixed / mixed.sum(1, keepdim=True), mixed[:, :0])
+    start_at(module, sample, spectrum, topics, columns, _HEAD_STEPS, generator)
+    measure_shares(module, topics.mixtures())
+
+
+def with_counts(sample: Minibatch) -> Minibatch:
+    """The cells that have any counts."""
+    filled = sample.totals().cpu().numpy() > 0
+    if not filled.any():
+        raise ValueError(
+            "The training cells have no counts. Filter out empty cells, with `sc.pp.filter_cells`."
+        )
+    return sample if filled.all() else sample.take(np.flatnonzero(filled))
+
+
+def spectrum_of(module: TopicModule, sample: Minibatch, n_axes: int, generator: torch.Generator) -> Spectrum:
+    """Of what batches and covariates leave, where a condition that whole batches have is not theirs to take."""
+    batches = members(sample.batch, module.n_batches, sample.covariates)
+    batches = next(iter(module.decoders.values())).without_conditions(batches.T).T
+    return Spectrum(sample, with_constant(torch.cat([batches, sample.covariates], 1)), n_axes, generator)
+
+
+def start_at(
+    module: TopicModule,
+    sample: Minibatch,
+    spectrum: Spectrum,
+    topics: Topics,
+    columns: list[int] | None,
+    n_head_steps: int,
+    generator: torch.Generator,
+) -> None:
+    """Build the module afresh for these topics, which go in `columns` of the results."""
+    module.resize(topics.mixtures().shape[1], columns, len(spectrum.lengths))
+    start_decoders(module, sample, topics)
+    start_branches(module, sample, spectrum)
+    if module.amortised:
+        start_head(module, sample, topics, n_head_steps, generator)
+
+
+def _axes(module: TopicModule, sample: Minibatch, spectrum: Spectrum, limit: int) -> Axes:
+    axes = spectrum.strongest(limit)
+    if module.n_batches == 1 or not axes.scores.shape[1]:
+        return axes
+    allowed = next(iter(module.decoders.values())).without_conditions
+    batch_means = allowed(spectrum.nuisance_effects(axes)[: module.n_batches])
+    scores = across_batches(axes.scores, batch_means, sample.batch, axes.weights, allowed)
+    scores = scores - axes.weights @ scores / axes.weights.sum()
+    return replace(axes, scores=scores, halves=axes.halves + (scores - axes.scores) / 2)
+
+
+def _seeded_topics(
+    module: TopicModule, sample: Minibatch, spectrum: Spectrum, limit: int
+) -> tuple[Topics, list[int]]:
+    """The topics and their columns. Each seed has a column, even if it stays empty, so others may have to make room."""
+    main, n_seeds = next(iter(module.spec.modalities.values())), module.spec.n_seeded
+    n_axes, matched = min(limit - 1, spectrum.n_real), {}
+    while True:
+        # With room for only a few of the data's topics, each should be a type.
+        topics = find_topics(
+            _axes(module, sample, spectrum, n_axes), with_states=2 * n_axes >= spectrum.n_real
+        )
+        if main.seeds is None:
+            return topics, list(range(topics.mixtures().shape[1]))
+        seeds = (main.seeds > main.inclusion_prior).to(sample.batch.device)
+        matched = match_seeds(spectrum, topics, seeds, len(main.design))
+        if n_axes + 1 - len(matched) <= limit - n_seeds or not n_axes:
+            break
+        n_axes -= 1
+    if limit == n_seeds and not matched:
+        raise ValueError(
+            f"The seeds take all {limit} topics, and no cell type of this data fits one of them. Leave out `n_topics`."
+        )
+    for seed in sorted(set(range(n_seeds)) - set(matched)):
+        if (activity := residual_program(spectrum, topics, seeds[:, seed], len(main.design))) is not None:
+            matched[seed] = topics.mixtures().shape[1]
+            topics = Topics(topics.types, torch.cat([topics.programs, activity], 1))
+    column_of, free = {topic: seed for seed, topic in matched.items()}, iter(range(n_seeds, limit))
+    return topics, [
+        column_of[topic] if topic in column_of else next(free) for topic in range(topics.mixtures().shape[1])
+    ]

@@ -1,0 +1,127 @@
+"""From the real axes to cell types, which share a cell, and programs, which come on top of its type."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ._algebra import least_squares, principal, sparse_rotation, with_constant
+from ._clusters import cluster, k_means, means, members
+from ._shared import are_shared
+from ._spectrum import Axes
+
+LEAST_CELLS = 5
+"""Fewer cells are outliers, not a topic."""
+_NEAR, _GAPLESS = 0.5, 3.3
+"""Two clusters are states of one type if they lie within this share of the typical distance between clusters, and
+within so many standard deviations of each other. The two halves of one normal cloud lie 2.7 apart."""
+_SWITCHED, _SWITCHED_SHARE = 4.0, 0.55
+"""Or if a shared program parts them by so many standard deviations, and by this share of their other distance."""
+_OFF_QUANTILE, _OFF_DEVIATIONS = 0.05, 1.64
+"""A program is off at its lowest scores, less the part of them that is noise."""
+
+
+@dataclass
+class Topics:
+    """Each cell's weight in each topic."""
+
+    types: torch.Tensor
+    """Cells x types, with rows that sum to 1."""
+    programs: torch.Tensor
+    """Cells x programs: about 0 where one is off and 1 where it is fully on, with noise on both sides."""
+
+    def mixtures(self) -> torch.Tensor:
+        """Side by side, as the decoders take them."""
+        return torch.cat([self.types, self.programs.clamp(0, 1)], 1)
+
+
+def find_topics(axes: Axes, *, with_states: bool) -> Topics:
+    """One topic more than there are axes.
+
+    `with_states`, clusters that have no gap between them are one type, and what differs within it is a program.
+    """
+    if not axes.scores.shape[1]:
+        return Topics(with_constant(axes.scores), axes.scores)
+    modules = axes.rotated(sparse_rotation(axes.loadings))
+    is_shared, identity = are_shared(modules), torch.eye(axes.scores.shape[1]).to(axes.scores)
+    shared, rest = modules.rotated(identity[:, is_shared]), modules.rotated(identity[:, ~is_shared])
+    labels = _joined(
+        rest.scores, shared.scores, cluster(rest.scores, rest.weights)[1], with_states=with_states
+    )
+    shares = members(labels, int(labels.max()) + 1, rest.scores)
+    enough = shares.sum(0) >= min(LEAST_CELLS, len(labels) / shares.shape[1] / 2)
+    centres, labels = k_means(rest.scores, means(rest.scores, shares[:, enough]), 2)
+
+    middle = centres.mean(0)
+    within = principal(centres - middle)[1][:, len(centres) - 1 :]
+    states = rest.rotated(within @ sparse_rotation(rest.loadings @ within))
+    # A shared program is measured by its genes alone, whatever the type. A state is measured within its type.
+    activities = [_activity(shared, torch.zeros_like(labels)), _activity(states, labels)]
+    coordinates = with_constant(rest.scores - middle) @ least_squares(
+        with_constant(centres - middle), torch.eye(len(centres)).to(centres)
+    )
+    # Squaring clears the noise out of pure cells, and leaves mixtures mixed.
+    types = coordinates.relu().square() + 1e-4
+    return Topics(types / types.sum(1, keepdim=True), torch.cat(activities, 1))
+
+
+def find_clusters(axes: Axes) -> Topics:
+    """For cells that have one topic each."""
+    centres, labels = cluster(axes.scores, axes.weights)
+    shares = members(labels, len(centres), axes.scores)
+    return Topics(shares[:, shares.sum(0) > 0], axes.scores[:, :0])
+
+
+def _joined(
+    points: torch.Tensor, shared: torch.Tensor, labels: torch.Tensor, *, with_states: bool
+) -> torch.Tensor:
+    """The labels, after joining the clusters that are one type, the closest pair first."""
+    while True:
+        kinds, labels = labels.unique(return_inverse=True)
+        if len(kinds) <= 2:
+            return labels
+        shares = members(labels, len(kinds), points)
+        centres, sizes = means(points, shares), shares.sum(0)
+        distances, pairs = torch.cdist(centres, centres), sizes.outer(sizes).fill_diagonal_(0)
+        nearness = distances / ((pairs * distances.square()).sum() / pairs.sum()).sqrt()
+        along = (points - centres[labels]) @ centres.T
+        spreads = means((along.gather(1, labels[:, None]) - along).square(), shares).sqrt()
+        gaps = 2 * distances.square() / (spreads + spreads.T + 1e-12)
+
+        levels = means(shared, shares)
+        scatters, steps = (
+            means((shared - levels[labels]).square(), shares).sqrt(),
+            (levels[:, None] - levels).abs(),
+        )
+        switched = (2 * steps > _SWITCHED * (scatters[:, None] + scatters)) & (
+            steps > _SWITCHED_SHARE * distances[:, :, None]
+        )
+        alike = (switched.any(2) | ((nearness < _NEAR) & (gaps < _GAPLESS) & with_states)).fill_diagonal_(
+            False
+        )
+        if not alike.any():
+            return labels
+        kept, gone = divmod(int(torch.where(alike, nearness * gaps, torch.inf).argmin()), len(kinds))
+        labels = torch.where(labels == gone, kept, labels)
+
+
+def _activity(programs: Axes, groups: torch.Tensor) -> torch.Tensor:
+    noise = (programs.halves[0] - programs.halves[1]).square().mean(0).sqrt()
+    return as_activity(programs.scores, noise, groups)
+
+
+def as_activity(scores: torch.Tensor, noise: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
+    """Scores with the standard deviation `noise`, moved so that 0 is off in each group, and scaled so that 1 is on."""
+    if not scores.shape[1]:
+        return scores
+    above = scores.clone()
+    for group in groups.unique():
+        own = scores[groups == group]
+        off = (own.quantile(_OFF_QUANTILE, 0) + _OFF_DEVIATIONS * noise).minimum(own.quantile(0.5, 0))
+        above[groups == group] -= off
+    return above / full_strength(above)
+
+
+def full_strength(values: torch.Tensor) -> torch.Tensor:
+    """Each column's level in the cells that have most of it, however few they are."""
+    emphasis = values.relu().pow(4)
+    return ((emphasis * values).sum(0) / (emphasis.sum(0) + 1e-30)).clamp_min(1e-6)
