@@ -15,6 +15,7 @@ def _from_format_1(contents: dict[str, Any]) -> dict[str, Any]:
     state |= {
         "columns": torch.arange(n_topics),
         "prior.is_program": torch.zeros(n_topics, dtype=torch.bool),
+        "prior.hosts": torch.zeros(n_topics, n_topics),
         "prior.full_odds": torch.ones(n_topics),
         "encoder.covariance": torch.zeros(n_features, n_features),
         "encoder.covariate_shifts": torch.zeros(0, n_features),

@@ -67,8 +67,8 @@ class TopicModule(BaseModuleClass):
         """Keep these topics, with their weights, in this order. `columns` are as in `resize`."""
         state, kept = self.state_dict(), torch.as_tensor(order, device=self.columns.device)
         for prefix, part in self.named_modules():
-            for name, axis in getattr(part, "topic_axes", {}).items():
-                if (key := f"{prefix}.{name}") in state:
+            for name, axes in getattr(part, "topic_axes", {}).items():
+                for axis in axes if (key := f"{prefix}.{name}") in state else ():
                     # An axis may go through the topics more than once, as the encoder's means and deviations do.
                     blocks = state[key].unflatten(axis, (-1, self.n_topics))
                     state[key] = blocks.index_select(axis + 1, kept).flatten(axis, axis + 1)

@@ -55,7 +55,7 @@ class Encoder(nn.Module):
     nothing unfamiliar, and training pays nothing for it.
     """
 
-    topic_axes: ClassVar = dict.fromkeys(("linear.weight", "linear.bias", "output.weight"), 0)
+    topic_axes: ClassVar = dict.fromkeys(("linear.weight", "linear.bias", "output.weight"), (0,))
 
     covariance: torch.Tensor
     """Of the branches' features, among cells that have every layer."""

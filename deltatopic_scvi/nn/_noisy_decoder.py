@@ -29,7 +29,7 @@ class NoisyDecoder(Decoder):
     """Of the normal prior on a topic's log fold changes."""
 
     learning_rates: ClassVar = Decoder.learning_rates | {"noise_levels": 8.0, "noise_deviations": 8.0}
-    topic_axes: ClassVar = {"loadings": 1, "noise_deviations": 1, "topic_scales": 0}
+    topic_axes: ClassVar = {"loadings": (1,), "noise_deviations": (1,), "topic_scales": (0,)}
 
     topic_scales: torch.Tensor
     """Each topic's expected counts over its depth. It departs from 1 only in fits of one gene at a time."""

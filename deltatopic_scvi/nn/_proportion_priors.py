@@ -22,8 +22,14 @@ class ProportionPrior(nn.Module):
     Types share a cell, so their weights sum to 1. A program comes on top, and takes nothing from the type.
     """
 
-    topic_axes: ClassVar = {"is_program": 0, "full_odds": 0}
-    """For each tensor with a value per topic, the axis of the topics."""
+    topic_axes: ClassVar[dict[str, tuple[int, ...]]] = {
+        "is_program": (0,),
+        "full_odds": (0,),
+        "hosts": (0, 1),
+    }
+    """For each tensor with a value per topic, the axes of the topics."""
+    hosts: torch.Tensor
+    """Topics x topics: 1 where a program, in the column, can be on in the cells of a type."""
     is_program: torch.Tensor
     full_odds: torch.Tensor
     """In the proportions that users get, a program's odds against the cell's type at an activity of 1."""
@@ -32,15 +38,17 @@ class ProportionPrior(nn.Module):
         super().__init__()
         self.register_buffer("is_program", torch.zeros(n_topics, dtype=torch.bool))
         self.register_buffer("full_odds", torch.ones(n_topics))
+        self.register_buffer("hosts", torch.zeros(n_topics, n_topics))
 
-    def start(self, types: torch.Tensor, n_programs: int) -> None:
-        """Take note of the cells x types weights at the start. The programs come after the types."""
-        self.is_program[types.shape[1] :] = n_programs > 0
+    def start(self, types: torch.Tensor, hosts: torch.Tensor) -> None:
+        """Take note of the cells x types weights, and the types x programs `hosts`. Programs come after the types."""
+        self.is_program[len(hosts) :] = True
+        self.hosts[: len(hosts), len(hosts) :] = hosts
 
     def mix(self, logits: torch.Tensor) -> torch.Tensor:
         """The weight of each topic's loadings in each cell."""
         types = logits.masked_fill(self.is_program, -torch.inf).softmax(-1)
-        return torch.where(self.is_program, softplus(logits) / _FULL_ACTIVITY, types)
+        return types + softplus(logits) / _FULL_ACTIVITY * (types @ self.hosts)
 
     def shares(self, mixtures: torch.Tensor) -> torch.Tensor:
         """The proportions, which sum to 1."""
@@ -90,7 +98,7 @@ class NormalPrior(ProportionPrior):
 class SparsePrior(NormalPrior):
     """Wide enough for pure cells, and with a centre for each topic that learns how rare it is."""
 
-    topic_axes: ClassVar = NormalPrior.topic_axes | {"centre": 0}
+    topic_axes: ClassVar = NormalPrior.topic_axes | {"centre": (0,)}
     sd: ClassVar = _LOGIT_SD
 
     def _centre(self, n_topics: int) -> torch.Tensor:
@@ -100,13 +108,13 @@ class SparsePrior(NormalPrior):
 class ClusterSizes(ProportionPrior):
     """For cells with a single topic, whose logits are the log of its exact posterior."""
 
-    topic_axes: ClassVar = ProportionPrior.topic_axes | {"size_logits": 0}
+    topic_axes: ClassVar = ProportionPrior.topic_axes | {"size_logits": (0,)}
 
     def __init__(self, n_topics: int) -> None:
         super().__init__(n_topics)
         self.size_logits = nn.Parameter(torch.zeros(n_topics))
 
-    def start(self, types: torch.Tensor, n_programs: int) -> None:
+    def start(self, types: torch.Tensor, hosts: torch.Tensor) -> None:
         """At the clusters' sizes."""
         self.size_logits.copy_((types.sum(0) + 1).log())
 

@@ -14,7 +14,7 @@ _MAX_PRIOR_LOGIT = 14.0
 class SpikeSlab(nn.Module):
     """Each loading is on with its prior probability and then normal, or else zero; so is its posterior."""
 
-    topic_axes: ClassVar = dict.fromkeys(("prior_logit", "logit", "mean", "log_variance"), 1)
+    topic_axes: ClassVar = dict.fromkeys(("prior_logit", "logit", "mean", "log_variance"), (1,))
 
     prior_logit: torch.Tensor
     _noise: torch.Tensor

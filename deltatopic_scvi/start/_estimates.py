@@ -22,7 +22,10 @@ def estimate(
     values = counts.values.clamp_max(depth)
     totals = project(counts, values, depth.new_zeros(counts.n_genes), depth.new_ones(counts.n_genes, 1))
     # A type's loadings start from the cells that have the most of it.
-    types, activity = topics.types.square(), torch.cat([topics.programs.clamp(0, 1), covariates], 1)
+    types, activity = (
+        topics.types.square(),
+        torch.cat([topics.mixtures()[:, topics.types.shape[1] :], covariates], 1),
+    )
     types = types / types.sum(1, keepdim=True)
     designs = (types, activity, batches)
     observed, by_program, by_batch = sum_by_gene(counts, values, torch.cat(designs, 1)).split(

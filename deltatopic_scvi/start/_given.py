@@ -19,7 +19,7 @@ def start_from_proportions(module: TopicModule, sample: Minibatch, theta: torch.
     types, programs = ((theta.any(0) & kind).nonzero()[:, 0] for kind in (~is_program, is_program))
     in_types = theta[:, types] + 1e-6
     odds = theta[:, programs] / in_types.sum(1, keepdim=True).clamp_min(1 - _LEADING_SHARE)
-    topics = Topics(in_types / in_types.sum(1, keepdim=True), odds / full_strength(odds))
+    topics = Topics.of_types(in_types / in_types.sum(1, keepdim=True)).with_shared(odds / full_strength(odds))
     with torch.no_grad():
         spectrum = spectrum_of(module, sample, theta.shape[1] - 1, generator)
     start_at(module, sample, spectrum, topics, [*types.tolist(), *programs.tolist()], _HEAD_STEPS, generator)

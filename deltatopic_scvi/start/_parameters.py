@@ -36,7 +36,7 @@ def start_decoders(module: TopicModule, sample: Minibatch, topics: Topics) -> No
     }
     for decoder in module.decoders.values():
         decoder.start(estimates, sample.take(few), mixtures[few])
-    module.prior.start(topics.types, topics.programs.shape[1])
+    module.prior.start(topics.types, topics.hosts)
 
 
 @torch.no_grad()

@@ -28,17 +28,15 @@ def start_from_data(module: TopicModule, sample: Minibatch) -> None:
     with torch.no_grad():
         spectrum = spectrum_of(module, sample, 0 if spec.membership == "given" else limit - 1, generator)
         if spec.membership == "given":
-            topics, columns = (
-                Topics(members(sample.labels, limit, sample.covariates), sample.covariates[:, :0]),
-                None,
-            )
+            topics, columns = Topics.of_types(members(sample.labels, limit, sample.covariates)), None
         elif spec.membership == "single":
             topics, columns = find_clusters(_axes(module, sample, spectrum, limit - 1)), None
         else:
             topics, columns = _seeded_topics(module, sample, spectrum, limit)
-        if not spec.adds_programs:
-            mixed = torch.cat([topics.types, _MIXED_PROGRAM_ODDS * topics.programs.clamp(1e-4, 1)], 1)
-            topics = Topics(mixed / mixed.sum(1, keepdim=True), mixed[:, :0])
+        if topics.programs.shape[1] and not spec.adds_programs:
+            mixed = topics.mixtures() + 1e-4
+            mixed[:, topics.types.shape[1] :] *= _MIXED_PROGRAM_ODDS
+            topics = Topics.of_types(mixed / mixed.sum(1, keepdim=True))
     start_at(module, sample, spectrum, topics, columns, _HEAD_STEPS, generator)
     measure_shares(module, topics.mixtures())
 
@@ -113,7 +111,7 @@ def _seeded_topics(
     for seed in sorted(set(range(n_seeds)) - set(matched)):
         if (activity := residual_program(spectrum, topics, seeds[:, seed], len(main.design))) is not None:
             matched[seed] = topics.mixtures().shape[1]
-            topics = Topics(topics.types, torch.cat([topics.programs, activity], 1))
+            topics = topics.with_shared(activity)
     column_of, free = {topic: seed for seed, topic in matched.items()}, iter(range(n_seeds, limit))
     return topics, [
         column_of[topic] if topic in column_of else next(free) for topic in range(topics.mixtures().shape[1])

@@ -16,6 +16,8 @@ _NEAR, _GAPLESS = 0.5, 3.3
 within so many standard deviations of each other. The two halves of one normal cloud lie 2.7 apart."""
 _SWITCHED, _SWITCHED_SHARE = 4.0, 0.55
 """Or if a shared program parts them by so many standard deviations, and by this share of their other distance."""
+_HOST_SHARE = 0.25
+"""Of a state's variance in the type where it varies most."""
 _OFF_QUANTILE, _OFF_DEVIATIONS = 0.05, 1.64
 """A program is off at its lowest scores, less the part of them that is noise."""
 
@@ -28,10 +30,22 @@ class Topics:
     """Cells x types, with rows that sum to 1."""
     programs: torch.Tensor
     """Cells x programs: about 0 where one is off and 1 where it is fully on, with noise on both sides."""
+    hosts: torch.Tensor
+    """Types x programs: 1 where the program can be on."""
+
+    @classmethod
+    def of_types(cls, types: torch.Tensor) -> "Topics":
+        """With no program."""
+        return cls(types, types[:, :0], types.new_zeros(types.shape[1], 0))
+
+    def with_shared(self, programs: torch.Tensor) -> "Topics":
+        """With further programs, which any type can have."""
+        hosts = torch.nn.functional.pad(self.hosts, (0, programs.shape[1]), value=1.0)
+        return Topics(self.types, torch.cat([self.programs, programs], 1), hosts)
 
     def mixtures(self) -> torch.Tensor:
         """Side by side, as the decoders take them."""
-        return torch.cat([self.types, self.programs.clamp(0, 1)], 1)
+        return torch.cat([self.types, self.programs.clamp(0, 1) * (self.types @ self.hosts)], 1)
 
 
 def find_topics(axes: Axes, *, with_states: bool) -> Topics:
@@ -40,7 +54,7 @@ def find_topics(axes: Axes, *, with_states: bool) -> Topics:
     `with_states`, clusters that have no gap between them are one type, and what differs within it is a program.
     """
     if not axes.scores.shape[1]:
-        return Topics(with_constant(axes.scores), axes.scores)
+        return Topics.of_types(with_constant(axes.scores))
     modules = axes.rotated(sparse_rotation(axes.loadings))
     is_shared, identity = are_shared(modules), torch.eye(axes.scores.shape[1]).to(axes.scores)
     shared, rest = modules.rotated(identity[:, is_shared]), modules.rotated(identity[:, ~is_shared])
@@ -54,21 +68,22 @@ def find_topics(axes: Axes, *, with_states: bool) -> Topics:
     middle = centres.mean(0)
     within = principal(centres - middle)[1][:, len(centres) - 1 :]
     states = rest.rotated(within @ sparse_rotation(rest.loadings @ within))
-    # A shared program is measured by its genes alone, whatever the type. A state is measured within its type.
-    activities = [_activity(shared, torch.zeros_like(labels)), _activity(states, labels)]
     coordinates = with_constant(rest.scores - middle) @ least_squares(
         with_constant(centres - middle), torch.eye(len(centres)).to(centres)
     )
     # Squaring clears the noise out of pure cells, and leaves mixtures mixed.
     types = coordinates.relu().square() + 1e-4
-    return Topics(types / types.sum(1, keepdim=True), torch.cat(activities, 1))
+    hosts = _hosts(states, members(labels, len(centres), centres))
+    # A state is measured within its type, and a shared program by its genes alone, whatever the type.
+    topics = Topics(types / types.sum(1, keepdim=True), _activity(states, labels, hosts[labels]), hosts)
+    return topics.with_shared(_activity(shared, torch.zeros_like(labels), 1))
 
 
 def find_clusters(axes: Axes) -> Topics:
     """For cells that have one topic each."""
     centres, labels = cluster(axes.scores, axes.weights)
     shares = members(labels, len(centres), axes.scores)
-    return Topics(shares[:, shares.sum(0) > 0], axes.scores[:, :0])
+    return Topics.of_types(shares[:, shares.sum(0) > 0])
 
 
 def _joined(
@@ -104,9 +119,27 @@ def _joined(
         labels = torch.where(labels == gone, kept, labels)
 
 
-def _activity(programs: Axes, groups: torch.Tensor) -> torch.Tensor:
+def _hosts(states: Axes, shares: torch.Tensor) -> torch.Tensor:
+    """The types in which each state really varies. Left free, it would spread and take over part of another program."""
+    weighted = shares * states.weights[:, None]
+    first, second = (half - shares @ means(half, weighted) for half in states.halves)
+    true_variances = means(first * second, weighted)
+    chance = (
+        2
+        * (
+            means(first.square(), weighted)
+            * means(second.square(), weighted)
+            / shares.sum(0).clamp_min(1)[:, None]
+        ).sqrt()
+    )
+    sure = true_variances - chance
+    most = sure.amax(0)
+    return (sure >= torch.where(most > 0, _HOST_SHARE * most, -torch.inf)).to(shares)
+
+
+def _activity(programs: Axes, groups: torch.Tensor, hosted: torch.Tensor | int) -> torch.Tensor:
     noise = (programs.halves[0] - programs.halves[1]).square().mean(0).sqrt()
-    return as_activity(programs.scores, noise, groups)
+    return as_activity(programs.scores * hosted, noise, groups)
 
 
 def as_activity(scores: torch.Tensor, noise: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
