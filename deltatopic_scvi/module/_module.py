@@ -18,7 +18,8 @@ from ._refine import minimise
 
 _LARGEST_FIRST_VARIANCE = 4.0
 """The encoder's variances scale the first step of refinement, which must not overshoot."""
-_PRIOR_RATE = 3.0
+_LEARNING_RATES = {"encoder": 0.4, "prior": 3.0}
+"""The encoder starts at the topics, and a faster one would wander along directions that fit no better."""
 
 
 class TopicModule(BaseModuleClass):
@@ -96,11 +97,11 @@ class TopicModule(BaseModuleClass):
         return self.decoders[self._modality_of[layer]]
 
     def relative_learning_rate(self, parameter: str) -> float:
-        """A named parameter's learning rate, as a multiple of the encoder's."""
+        """A named parameter's learning rate, as a multiple of the plan's."""
         part, *path = parameter.split(".")
         if part == "decoders":
             return self.decoders[path[0]].learning_rate(path[-1])
-        return _PRIOR_RATE if part == "prior" else 1.0
+        return _LEARNING_RATES[part]
 
     def seed(self, seed: int) -> None:
         """Decide the draws of `forward`. They use the module's own generators, so threads can't disturb them."""

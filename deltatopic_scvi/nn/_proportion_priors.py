@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 
 from ._spec import Spec
 
-_LOGIT_SD = 3.0
+_LOGIT_SD = 5.0
 """At the paper's 1, a pure cell pays about 20 nats, so proportions drift toward even and loadings grow to match."""
 _FULL_ACTIVITY = 4.0
 """The logit of a program that is fully on. Its activity is linear there, and fades out below zero."""

@@ -11,7 +11,7 @@ from ._spectrum import Axes
 
 LEAST_CELLS = 5
 """Fewer cells are outliers, not a topic."""
-_NEAR, _GAPLESS = 0.5, 3.3
+_NEAR, _GAPLESS = 0.5, 3.6
 """Two clusters are states of one type if they lie within this share of the typical distance between clusters, and
 within so many standard deviations of each other. The two halves of one normal cloud lie 2.7 apart."""
 _SWITCHED, _SWITCHED_SHARE = 4.0, 0.55
@@ -58,9 +58,7 @@ def find_topics(axes: Axes, *, with_states: bool) -> Topics:
     modules = axes.rotated(sparse_rotation(axes.loadings))
     is_shared, identity = are_shared(modules), torch.eye(axes.scores.shape[1]).to(axes.scores)
     shared, rest = modules.rotated(identity[:, is_shared]), modules.rotated(identity[:, ~is_shared])
-    labels = _joined(
-        rest.scores, shared.scores, cluster(rest.scores, rest.weights)[1], with_states=with_states
-    )
+    labels = _joined(rest, shared.scores, cluster(rest.scores, rest.weights)[1], with_states=with_states)
     shares = members(labels, int(labels.max()) + 1, rest.scores)
     enough = shares.sum(0) >= min(LEAST_CELLS, len(labels) / shares.shape[1] / 2)
     centres, labels = k_means(rest.scores, means(rest.scores, shares[:, enough]), 2)
@@ -86,10 +84,9 @@ def find_clusters(axes: Axes) -> Topics:
     return Topics.of_types(shares[:, shares.sum(0) > 0])
 
 
-def _joined(
-    points: torch.Tensor, shared: torch.Tensor, labels: torch.Tensor, *, with_states: bool
-) -> torch.Tensor:
+def _joined(axes: Axes, shared: torch.Tensor, labels: torch.Tensor, *, with_states: bool) -> torch.Tensor:
     """The labels, after joining the clusters that are one type, the closest pair first."""
+    points = axes.scores
     while True:
         kinds, labels = labels.unique(return_inverse=True)
         if len(kinds) <= 2:
@@ -98,8 +95,12 @@ def _joined(
         centres, sizes = means(points, shares), shares.sum(0)
         distances, pairs = torch.cdist(centres, centres), sizes.outer(sizes).fill_diagonal_(0)
         nearness = distances / ((pairs * distances.square()).sum() / pairs.sum()).sqrt()
-        along = (points - centres[labels]) @ centres.T
-        spreads = means((along.gather(1, labels[:, None]) - along).square(), shares).sqrt()
+        whole, first, second = (
+            _toward_others(part, labels, shares, centres) for part in (points, *axes.halves)
+        )
+        # Counting noise fills the gap between distinct types, so only what the two halves share counts.
+        true_share = 4 * means(first * second, shares) / (means((first + second).square(), shares) + 1e-12)
+        spreads = (means(whole.square(), shares) * true_share.clamp(0, 1)).sqrt()
         gaps = 2 * distances.square() / (spreads + spreads.T + 1e-12)
 
         levels = means(shared, shares)
@@ -117,6 +118,14 @@ def _joined(
             return labels
         kept, gone = divmod(int(torch.where(alike, nearness * gaps, torch.inf).argmin()), len(kinds))
         labels = torch.where(labels == gone, kept, labels)
+
+
+def _toward_others(
+    points: torch.Tensor, labels: torch.Tensor, shares: torch.Tensor, centres: torch.Tensor
+) -> torch.Tensor:
+    """Cells x clusters: a cell's departure from its cluster's mean, times the step from its centre to each other."""
+    along = (points - means(points, shares)[labels]) @ centres.T
+    return along - along.gather(1, labels[:, None])
 
 
 def _hosts(states: Axes, shares: torch.Tensor) -> torch.Tensor:
