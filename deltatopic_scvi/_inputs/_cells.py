@@ -19,8 +19,8 @@ MAX_GROUPS = 200
 
 _EMBEDDINGS = ("spatial", "umap", "tsne", "mde", "draw_graph", "phate")
 _MIN_CELLS = 5  # fewer may be doublets or noise
-_LEAST_SHARE, _LARGE_SHARE = 0.05, 0.25
-_FLOORS = 12  # where a prior leaves every topic a floor, idle topics reach about this many times it
+_LEAST_SHARE, _LARGE_SHARE = 0.02, 0.25
+_FLOORS = 16  # where a prior leaves every topic a floor, idle topics reach about this many times it
 _CELLS_FOR_FLOOR = 10_000
 
 

@@ -85,7 +85,7 @@ def name_points(
 ) -> None:
     """Write each name beside its point, or lower down with a line to it where another is in the way.
 
-    With `outward`, names of points left of zero go on the left.
+    With `outward`, names of points left of zero go on the left if they fit.
     """
     ax.autoscale_view()
     if (engine := ax.figure.get_layout_engine()) is not None:  # type: ignore[union-attr]
@@ -95,7 +95,8 @@ def name_points(
         x, y = ax.transData.transform(point) * 72 / ax.figure.dpi
         width = 72 * longest_inches([name])
         # Names near the right edge would run into the legend.
-        right = (x + width) * ax.figure.dpi / 72 < ax.bbox.x1 and not (outward and point[0] < 0)
+        right = (x + width) * ax.figure.dpi / 72 < ax.bbox.x1
+        right &= not (outward and point[0] < 0 and (x - 8 - width) * ax.figure.dpi / 72 > ax.bbox.x0)
         box = Bbox.from_bounds(x + 8 if right else x - 8 - width, y, width, _LINE_POINTS)
         while box.count_overlaps(taken):
             box = box.translated(0, -2)

@@ -9,9 +9,10 @@ from matplotlib.patheffects import withStroke
 
 from .._checks import require_count, require_positive
 from .._inputs import pick_topics
-from ._axes import OTHER_COLOR, name_points, new_axes, plain, plain_all
+from ._axes import OTHER_COLOR, longest_inches, name_points, new_axes, plain, plain_all
 
 _RAISED, _LOWERED = "#c0392b", "#2166ac"
+_POINTS_INCHES = 3.6
 _TICKS = np.array([0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000])
 
 
@@ -66,8 +67,13 @@ def gene_calls(
     # On a root scale, so that a few abundant genes don't flatten the rest.
     height = np.sqrt(np.abs(effect) / np.where(sd > 0, sd, np.inf))
 
-    ax = new_axes(ax, 5.6, 4.4)
     raised, lowered = called & (effect > 0), called & (effect < 0)
+    order = np.argsort(-np.abs(effect) * height)
+    named = list(order[lowered[order]][: n_labels // 3])
+    named += list(order[raised[order]][: n_labels - len(named)])
+    names = plain_all(table.get("symbol", table["gene"]).iloc[named])
+    margin = 0.15 + longest_inches(["", *names])
+    ax = new_axes(ax, _POINTS_INCHES + 2 * margin + 0.7, 4.4)
     for rows, color, name in (
         (~called, OTHER_COLOR, "not called"),
         (lowered, _LOWERED, "lowered"),
@@ -86,7 +92,7 @@ def gene_calls(
     top, ends = 1.08 * height.max(initial=2), np.array([effect.min(initial=-1), effect.max(initial=1)])
     ticks = _TICKS[(np.sqrt(_TICKS) <= top) & ((_TICKS == 0) | (np.sqrt(_TICKS) >= top / 8))]
     ax.set_yticks(np.sqrt(ticks), map(str, ticks))
-    ax.set(xlim=ends + 0.2 * np.ptp(ends) * np.array([-1, 1]), ylim=(0, top))
+    ax.set(xlim=ends + margin / _POINTS_INCHES * np.ptp(ends) * np.array([-1, 1]), ylim=(0, top))
     ax.set(xlabel="Effect (natural-log fold change)", ylabel="Evidence (|effect| / SD)")
     ax.set_title(f"{plain(topic)}, at FDR {fdr:g}", pad=22)
     ax.legend(
@@ -100,10 +106,6 @@ def gene_calls(
     )
     ax.spines[["top", "right"]].set_visible(False)
 
-    order = np.argsort(-np.abs(effect) * height)
-    named = list(order[lowered[order]][: n_labels // 3])
-    named += list(order[raised[order]][: n_labels - len(named)])
-    names = plain_all(table.get("symbol", table["gene"]).iloc[named])
     halo = [withStroke(linewidth=2, foreground="white")]
     name_points(ax, zip(names, effect[named], height[named], strict=True), outward=True, path_effects=halo)
     return ax

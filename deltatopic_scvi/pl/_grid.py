@@ -64,8 +64,8 @@ def add_colorbar(ax: Axes, scale: ScalarMappable, label: str, extend: str = "nei
 
 
 def heatmap(ax: Axes, values: pd.DataFrame, scale: ScalarMappable, label: str) -> Axes:
-    low, high = scale.get_clim()
-    ax.imshow(values, vmin=low, vmax=high, cmap=scale.cmap, aspect="auto", interpolation="nearest")
+    high = scale.get_clim()[1]
+    ax.imshow(values, norm=scale.norm, cmap=scale.cmap, aspect="auto", interpolation="nearest")
     clipped = (values.abs() > high).to_numpy().any()
     add_colorbar(ax, scale, label, "both" if clipped else "neither")
     return ax

@@ -8,7 +8,7 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
+from matplotlib.colors import PowerNorm
 from matplotlib.patches import Rectangle
 
 from .. import stats, tl
@@ -152,7 +152,8 @@ def topics_by_group(
     if shown.index.nlevels > 1:
         for row in np.flatnonzero(np.diff(shown.index.codes[0])):
             ax.axhline(row + 0.5, color=OTHER_COLOR, lw=0.6)
-    scale = ScalarMappable(Normalize(0, shown.to_numpy().max() or 1), "Blues")
+    # On a root scale, so that a shared program shows beside the types' own topics.
+    scale = ScalarMappable(PowerNorm(0.5, 0, shown.to_numpy().max() or 1), "Blues")
     return heatmap(ax, shown, scale, "Mean proportion")
 
 

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 DPI = 160
 _STILL_FALLING = (
-    0.005  # of the loss, over the last tenth of training; a falling rate alone gives a fifth of it
+    0.005  # of the loss, over the last tenth of training; a falling rate alone gives up to half of it
 )
 
 
@@ -30,6 +30,7 @@ def convergence(history: Mapping[str, pd.DataFrame]) -> dict[str, Any] | None:
         return None
     figure = Figure(figsize=(11, 2.8), layout="constrained")
     left, right = figure.subplots(1, 2)
+    right.set_yscale("symlog", linthresh=0.1)
     for key, label in (("elbo_train", "training cells"), ("elbo_validation", "held-out cells")):
         if key in history:
             loss = history[key][key].astype(float)
@@ -37,7 +38,6 @@ def convergence(history: Mapping[str, pd.DataFrame]) -> dict[str, Any] | None:
             left.plot(loss.index + 1, loss, **style)
             right.plot(loss.index + 1, -100 * loss.diff() / loss.abs(), **style)
     right.axhline(0, color="#666666", lw=0.8)
-    right.set_yscale("symlog", linthresh=0.1)
     right.yaxis.set_major_formatter("{x:g}%")
     left.ticklabel_format(axis="y", useOffset=False)
     for ax, label in ((left, "Loss (negative ELBO per cell)"), (right, "Fall of the loss per epoch")):

@@ -7,7 +7,8 @@ from .._inputs import holds_topic
 
 _OWN, _SHARED = "own", "shared"
 _MOST_CELLS = 50_000  # more don't change the answer
-_PEAK_CELLS = 5
+_PEAK_CELLS = 5  # a topic's peak is its share of this cell from the top
+_TRACE = 0.2  # of the peak
 _STANDS_ALONE = (
     0.62  # of a topic and the next largest, in cells with over half of its peak; an even mixture has a half
 )
@@ -16,12 +17,22 @@ _SIZEABLE = 0.3  # of a topic's mean in its top group; cell types answer one sti
 _MIN_CELLS = 10  # in a smaller group, one doublet would decide
 
 
+def _peaks(theta: np.ndarray) -> np.ndarray:
+    place = max(len(theta) - _PEAK_CELLS, 0)
+    return np.partition(theta, place, axis=0)[place]
+
+
+def without_traces(used: pd.DataFrame) -> pd.DataFrame:
+    """With zero for the little of a topic that a prior or noise leaves in a cell, which looks widespread."""
+    return used.where(holds_topic(used) & (used >= _TRACE * _peaks(used.to_numpy())), 0)
+
+
 def kinds_without_labels(used: pd.DataFrame) -> pd.Series:
     """A topic is shared if it seldom stands alone, and the topics beside it differ from cell to cell."""
     sample = used.iloc[:: max(len(used) // _MOST_CELLS, 1)]
     theta, kinds = sample.to_numpy().copy(), pd.Series(_OWN, used.columns, object)
-    weights = theta * holds_topic(sample)
-    peaks = np.sort(theta, axis=0)[-_PEAK_CELLS:][0]
+    weights = without_traces(sample).to_numpy()
+    peaks = _peaks(theta)
     while (kinds == _OWN).sum() > 2:
         order = np.argpartition(-theta, 1, axis=1)[:, :2]
         candidates = {}
@@ -46,7 +57,7 @@ def kinds_by_label(used: pd.DataFrame, groups: pd.Categorical) -> pd.DataFrame:
     sizes = groups.value_counts()
     large = sizes.index[sizes >= min(_MIN_CELLS, sizes.max())]
     means = used.groupby(groups, observed=True).mean()
-    held = used.where(holds_topic(used), 0).groupby(groups, observed=True).mean()
+    held = without_traces(used).groupby(groups, observed=True).mean()
     sizeable = (held.loc[large] >= _SIZEABLE * held.max()) & (held.loc[large] > 0)
     # Groups that one topic leads are one family, so finer labels don't make a T-cell topic shared.
     leaders = means.loc[large].idxmax(axis=1)

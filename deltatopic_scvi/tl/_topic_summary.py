@@ -15,11 +15,10 @@ from .._inputs import (
     as_proportions,
     counted_groups,
     has_counts,
-    holds_topic,
     stored_table,
     used_topics,
 )
-from ._kinds import kinds_by_label, kinds_without_labels
+from ._kinds import kinds_by_label, kinds_without_labels, without_traces
 from ._match import topic_correlations
 
 _ONE_SAMPLE_SHARE = 0.8  # of a topic; with two like samples, a fourfold difference
@@ -109,8 +108,7 @@ def _usage(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _top_samples(used: pd.DataFrame, samples: pd.Categorical) -> pd.DataFrame:
-    # The floor that a prior leaves in every cell would make every topic look widespread.
-    by_sample = used.where(holds_topic(used), 0).groupby(samples, observed=True)
+    by_sample = without_traces(used).groupby(samples, observed=True)
     sums, means = by_sample.sum(), by_sample.mean()
     shares = np.minimum(sums / sums.sum(), means / means.sum()).dropna(axis=1)
     if shares.empty:
