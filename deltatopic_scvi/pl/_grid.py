@@ -65,7 +65,7 @@ def add_colorbar(ax: Axes, scale: ScalarMappable, label: str, extend: str = "nei
 
 def heatmap(ax: Axes, values: pd.DataFrame, scale: ScalarMappable, label: str) -> Axes:
     high = scale.get_clim()[1]
-    ax.imshow(values, norm=scale.norm, cmap=scale.cmap, aspect="auto", interpolation="nearest")
+    ax.imshow(values, norm=scale.norm, cmap=scale.cmap, aspect="auto", interpolation="nearest")  # type: ignore[arg-type]
     clipped = (values.abs() > high).to_numpy().any()
     add_colorbar(ax, scale, label, "both" if clipped else "neither")
     return ax
