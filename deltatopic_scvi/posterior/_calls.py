@@ -8,13 +8,16 @@ from ..module import TopicModule
 from ..nn import SparseDecoder
 from ._evidence import Evidence, layer_evidence
 from ._inclusion import Levels, Posterior, Prior, infer
-from ._pools import cross_fitted_pools
+from ._pools import CrossFit, cross_fit
 from ._results import GeneCalls
 
-_SPIKE_SD, _LEAK = 0.04, 0.05
-"""A loading counts as zero within about this much, plus a share of the gene's typical loading: proportions are
-estimates, so a little of a gene's large effects leaks into the other topics."""
-_SLAB_OVER_SPIKE = 16
+_SPIKE_SD, _LEAK, _LEAK_A_NOISE = 0.04, 0.05**2, 0.25
+"""A loading counts as zero within about this much, plus a share of the gene's mean squared loading: proportions are
+estimates, so some of a gene's large effects leaks into the other topics, the more the noisier a topic is."""
+_SLAB_OVER_SPIKE = 4
+_DOUBT_A_NOISE, _DOUBT_CELLS = 0.5, 4.0
+"""A level's variance is raised by this much of its topic's unreliability, and by so many cells over the topic's own,
+since few cells don't show how heavy the tails are."""
 _SLAB_REACH, _SURE_DEVIATIONS = 3.0, 2.0
 """The slab is widened until it reaches, within so many of its standard deviations, the part of an effect that is
 sure. Real markers lie in its tail, and a normal slab would rather split such a ρ with δ than pay for it whole."""
@@ -33,15 +36,14 @@ def call_genes(
     module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: Rows, reach: torch.Tensor
 ) -> dict[str, GeneCalls]:
     """The calls on each component of one modality. Effects are scaled to the topics' `reach` in real cells."""
-    is_program, genes, by_fold = module.prior.is_program, [], []
-    for pools in cross_fitted_pools(module, decoder, cells, rows):
-        genes.append(pools[decoder.layers[0]].genes)
-        by_fold.append(
-            torch.stack([torch.stack(layer_evidence(part, is_program)) for part in pools.values()], 1)
-        )
-    pip, mean, square = GeneModel(
-        Evidence(*torch.cat(by_fold, 2)[:, :, torch.cat(genes).argsort()]), decoder, ~is_program
-    ).fit()
+    is_program, pooled = module.prior.is_program, cross_fit(module, decoder, cells, rows)
+    by_fold = [
+        torch.stack([torch.stack(layer_evidence(pools, is_program)) for pools in fold.values()], 1)
+        for fold in pooled.folds
+    ]
+    order = torch.cat([fold[decoder.layers[0]].genes for fold in pooled.folds]).argsort()
+    evidence = Evidence(*torch.cat(by_fold, 2)[:, :, order])
+    pip, mean, square = GeneModel(evidence, pooled, decoder, ~is_program).fit()
     sd = (square - mean.square()).relu().sqrt()
     return {
         name: GeneCalls(effect=(mean[i] * reach).cpu(), sd=(sd[i] * reach).cpu(), pip=pip[i].cpu().clone())
@@ -52,7 +54,9 @@ def call_genes(
 class GeneModel:
     """The spike-and-slab model of every gene's loadings, given layers x genes x topics evidence."""
 
-    def __init__(self, evidence: Evidence, decoder: SparseDecoder, is_type: torch.Tensor) -> None:
+    def __init__(
+        self, evidence: Evidence, pooled: CrossFit, decoder: SparseDecoder, is_type: torch.Tensor
+    ) -> None:
         modality, level = decoder.modality, evidence.level
         sums = [[name in names for name in modality.components] for names in modality.design.values()]
         self._design, self._is_type = torch.tensor(sums).to(level), is_type
@@ -65,8 +69,10 @@ class GeneModel:
         baseline = self._baseline(level - self._zero, evidence)
         effects = level - self._zero - baseline
         precision = evidence.curvature * _matching_the_null(-effects * evidence.skew, is_type)
-        self._levels = Levels(level + evidence.slope / precision - baseline, precision)
-        self._sure, self._spike = self._first_sizes(effects, precision)
+        doubt = 1 + _DOUBT_A_NOISE * pooled.unreliability + _DOUBT_CELLS / pooled.n_cells.clamp_min(1)
+        self._levels = Levels(level + evidence.slope / precision - baseline, precision / doubt)
+        self._sure, typical_square = self._first_sizes(effects, precision)
+        self._spike = _SPIKE_SD**2 + (_LEAK + _LEAK_A_NOISE * pooled.unreliability) * typical_square
         logits = torch.stack([loadings.prior_logit for loadings in decoder.loadings.values()])
         self._logit, self._odds_shift = (
             logits.clamp_max(_MAX_PRIOR_LOGIT),
@@ -86,7 +92,7 @@ class GeneModel:
     def _first_sizes(
         self, effects: torch.Tensor, precision: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """By component: the part of each loading's size that is sure, and each gene's variance of the spike."""
+        """By component: the part of each loading's size that is sure, and each gene's mean squared loading."""
         unmix = torch.linalg.pinv(self._design.cpu()).to(effects)
         loadings, variances = (
             torch.einsum("cl,lgk->cgk", *pair) for pair in ((unmix, effects), (unmix**2, 1 / precision))
@@ -94,7 +100,7 @@ class GeneModel:
         sure = loadings.abs() - _SURE_DEVIATIONS * variances.sqrt()
         # The first component must be free to carry any layer's whole effect.
         sure[0] = (effects.abs() - _SURE_DEVIATIONS * precision.rsqrt()).amax(0)
-        return sure.relu(), _SPIKE_SD**2 + _LEAK**2 * (loadings / (1 + variances)).square().mean(2, True)
+        return sure.relu(), (loadings / (1 + variances)).square().mean(2, True)
 
     def _infer(self, genes: torch.Tensor) -> tuple[Posterior, Prior]:
         slab = (self._sure[:, genes] / _SLAB_REACH).square().maximum(self._slab)

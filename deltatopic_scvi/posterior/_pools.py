@@ -4,8 +4,8 @@ A gene's own noise moves the topics of the cells that it is high in, and would t
 are dealt into folds, and each fold is judged against topics that were inferred from the other folds.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -43,10 +43,19 @@ class Pools:
         return replace(self, **{name: getattr(self, name)[rows] for name in by_gene})
 
 
-def cross_fitted_pools(
-    module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: Rows
-) -> Iterator[dict[str, Pools]]:
-    """For each fold of a modality's genes, the pools of each of its layers."""
+class CrossFit(NamedTuple):
+    """A modality's pools, and how far each topic can be trusted."""
+
+    folds: list[dict[str, Pools]]
+    """For each fold of the genes, the pools of each layer."""
+    unreliability: torch.Tensor
+    """The share of each topic's variance that is noise, from how much the folds disagree."""
+    n_cells: torch.Tensor
+    """Each topic's effective number of cells."""
+
+
+def cross_fit(module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: Rows) -> CrossFit:
+    """Pool some cells, in two passes."""
     n_folds, tables = (
         min(_FOLDS, decoder.n_features),
         (module.encoder.branches[name].table for name in decoder.layers),
@@ -66,7 +75,7 @@ def cross_fitted_pools(
         for layer, observed in sums.items():
             add_to_pools(chunk.counts[layer], folds, pools[done : done + len(chunk)], observed)
         done += len(chunk)
-    weights = decoder.weights()[0]
+    weights, by_fold = decoder.weights()[0], []
     for fold in range(n_folds):
         genes, by_layer = (folds == fold).nonzero()[:, 0], {}
         for (layer, observed), depth in zip(sums.items(), totals, strict=True):
@@ -82,7 +91,14 @@ def cross_fitted_pools(
             by_layer[layer] = Pools(
                 genes, observed[:, genes][used].T, expected, design, sizes, trained[genes]
             )
-        yield by_layer
+        by_fold.append(by_layer)
+    topics = designs[sum(totals) > 0][:, :, : module.n_topics]
+    jackknife, usual = (n_folds - 1) * topics.var(1, correction=0).mean(0), topics.mean(1)
+    return CrossFit(
+        by_fold,
+        (jackknife / (usual.var(0, correction=0) + 1e-12)).clamp_max(1),
+        usual.sum(0).square() / (usual.square().sum(0) + 1e-12),
+    )
 
 
 def _totals(chunk: Minibatch, decoder: SparseDecoder) -> list[torch.Tensor]:
