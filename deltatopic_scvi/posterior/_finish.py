@@ -31,7 +31,7 @@ def finish(module: TopicModule, cells: Cells, train_rows: Rows) -> Results:
         )
         results.expression[modality] = torch.tensor(np.ravel(sums) / len(sample), dtype=torch.float32)
         if isinstance(decoder, SparseDecoder):
-            results.calls[modality] = call_genes(module, decoder, cells, rows, reach)
+            results.calls[modality] = call_genes(module, decoder, cells, rows, reach, results.counts)
         elif isinstance(decoder, NoisyDecoder):
             results.noise[modality] = settle_noise(module, decoder, cells, train_rows)
         if {SPLICED, UNSPLICED} <= set(decoder.layers):

@@ -7,16 +7,13 @@ from scipy.optimize import linear_sum_assignment
 
 from ._algebra import least_squares
 from ._spectrum import Spectrum
-from ._topics import Topics, as_activity
+from ._topics import Topics
 
 _CHANCE = 0.01
 """That a random set of genes names a topic."""
 _LEAST_MEAN_SCORE = 0.5
 """Of a seed's genes, on the scale of a standard normal. A long list can be significant with much less."""
 _EXPRESSION_BINS, _LEAST_GENES_A_BIN = 10, 500
-_MOST_SEED_GENES = 256
-_LEAST_COHERENCE, _COHERENCE_DEVIATIONS = 0.4, 6.0
-"""What a seed's genes must share in the residuals: over their own variance, and in standard deviations of chance."""
 
 
 def match_seeds(spectrum: Spectrum, topics: Topics, seeds: torch.Tensor, n_layers: int) -> dict[int, int]:
@@ -47,28 +44,3 @@ def match_seeds(spectrum: Spectrum, topics: Topics, seeds: torch.Tensor, n_layer
     strength = (deviations.square() * supported * (topics.mixtures().std(0) > 0)).cpu().numpy()
     pairs = zip(*linear_sum_assignment(strength, maximize=True), strict=True)
     return {int(seed): int(topic) for seed, topic in pairs if strength[seed, topic]}
-
-
-def residual_program(
-    spectrum: Spectrum, topics: Topics, seed: torch.Tensor, n_layers: int
-) -> torch.Tensor | None:
-    """Cells x 1: the activity of a seed whose genes move together in what the topics leave, or else None.
-
-    Knowing the genes finds a program that is too weak to stand out from the noise of all the others.
-    """
-    matrix = spectrum.matrix
-    variances = matrix.variances[: n_layers * len(seed)] * seed.repeat(n_layers)
-    genes = variances.argsort(descending=True)[: min(int((variances > 0).sum()), _MOST_SEED_GENES)]
-    if len(genes) < 2:
-        return None
-    picks = torch.nn.functional.one_hot(genes, len(matrix.variances)).T.to(variances)
-    known = matrix.residual(torch.cat([topics.types, topics.programs], 1) * matrix.weights)
-    known = torch.cat([known, spectrum.artefacts], 1)
-    residuals = matrix.residual(matrix.times(picks))
-    residuals = residuals - known @ least_squares(known, residuals)
-    own, score = residuals.square().sum(), residuals.sum(1, keepdim=True)
-    chance = _COHERENCE_DEVIATIONS * (2 / len(score)) ** 0.5
-    if not score.square().sum() / own - 1 > max(_LEAST_COHERENCE, chance):
-        return None
-    noise = (own / matrix.weights.square().sum()).sqrt()
-    return as_activity(score / matrix.weights, noise, torch.zeros_like(score[:, 0]))

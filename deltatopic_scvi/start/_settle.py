@@ -11,8 +11,8 @@ from ._topics import LEAST_CELLS, full_strength
 
 _MOST_CELLS = 8192
 _IN_USE = 0.25
-_ODDS_A_NAT, _FULL_ODDS = 2.0, (0.04, 0.4)
-"""A program is never invisible, and even at full strength leaves most of a cell to its type."""
+_FULL_ODDS = (0.03, 1.0)
+"""A program is never invisible, and at full strength never outweighs the type."""
 _TOP_SHARE = 0.002
 
 
@@ -51,7 +51,7 @@ def settle_topics(module: TopicModule, cells: Cells, rows: Rows) -> None:
 def measure_shares(module: TopicModule, mixtures: torch.Tensor) -> None:
     """Give each program odds against the cell's type that say how much it changes the cell.
 
-    They follow the symmetric KL divergence, per molecule, between its typical cell with it and without it.
+    They are the symmetric KL divergence, per molecule, between its typical cell with it and without it.
     """
     programs = module.prior.is_program.nonzero()[:, 0]
     if not len(programs):
@@ -63,7 +63,7 @@ def measure_shares(module: TopicModule, mixtures: torch.Tensor) -> None:
     for layer in module.layers:
         on, off = (module.frequencies(layer, None, theta, weights) + 1e-30 for theta in (with_it, without))
         divergences.append(((on - off) * (on / off).log()).sum(1))
-    odds = (_ODDS_A_NAT * torch.stack(divergences).amax(0)).clamp(*_FULL_ODDS)
+    odds = torch.stack(divergences).amax(0).clamp(*_FULL_ODDS)
     module.prior.full_odds[programs] = odds / full_strength(mixtures[:, programs])
 
 

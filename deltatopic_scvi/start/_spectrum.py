@@ -57,9 +57,9 @@ class Spectrum:
             if min(n_above, limit) <= width - _SPARE_AXES:
                 break
             width *= 2
-        self._real = self.artefacts = self._by_cell[:, :n_above]
-        if n_above:
-            self._real, self.artefacts = self._without_depth(Standardised(cells, nuisance, like=self.matrix))
+        self.linear = Standardised(cells, nuisance, like=self.matrix)
+        self.above_noise, self._n_added = self._by_cell[:, :n_above], 0
+        self._real = self._without_depth() if n_above else self.above_noise
 
     @property
     def n_real(self) -> int:
@@ -92,13 +92,20 @@ class Spectrum:
             count = min(int((self.lengths > edge).sum()), int(min(n_cells - 1, n_genes) / 2))
         return count
 
-    def _without_depth(self, linear: Standardised) -> tuple[torch.Tensor, torch.Tensor]:
-        """The axes that the counts show without a logarithm too, and the false ones that its bend makes of depth."""
-        reweighted = linear.residual(self._real / self.matrix.weights * linear.weights)
+    def _without_depth(self) -> torch.Tensor:
+        """The axes that the counts show without a logarithm too, which bends with depth and so makes false ones."""
+        linear = self.linear
+        reweighted = linear.residual(self.above_noise / self.matrix.weights * linear.weights)
         lengths, _, by_cell = _turn_to_principal(linear, orthonormal(reweighted))
         n_real = int((lengths > _LINEAR_MARGIN * noise_edge(linear.variances, len(by_cell))).sum())
-        turned = self._real @ least_squares(reweighted, by_cell)
-        return turned[:, :n_real], turned[:, n_real:]
+        return self.above_noise @ least_squares(reweighted, by_cell[:, :n_real])
+
+    def add_axes(self, directions: torch.Tensor) -> None:
+        """Put features x axes directions in the place of the weakest `loadings`, which are noise."""
+        for direction in directions.T[: len(self.lengths) // 2 - self._n_added]:
+            self._n_added += 1
+            self.loadings[:, -self._n_added] = direction / direction.norm()
+            self.lengths[-self._n_added] = self.lengths[self.above_noise.shape[1]]
 
     def strongest(self, limit: int) -> Axes:
         """At most so many of the real axes."""

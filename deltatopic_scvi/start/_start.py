@@ -11,7 +11,8 @@ from ._algebra import with_constant
 from ._batches import across_batches
 from ._clusters import members
 from ._parameters import start_branches, start_decoders, start_head
-from ._seeds import match_seeds, residual_program
+from ._residuals import Residuals
+from ._seeds import match_seeds
 from ._settle import measure_shares
 from ._spectrum import Axes, Spectrum
 from ._topics import Topics, find_clusters, find_topics
@@ -68,7 +69,7 @@ def start_at(
     generator: torch.Generator,
 ) -> None:
     """Build the module afresh for these topics, which go in `columns` of the results."""
-    module.resize(topics.mixtures().shape[1], columns, len(spectrum.lengths))
+    module.resize(len(topics), columns, len(spectrum.lengths))
     start_decoders(module, sample, topics)
     start_branches(module, sample, spectrum)
     if module.amortised:
@@ -91,28 +92,27 @@ def _seeded_topics(
 ) -> tuple[Topics, list[int]]:
     """The topics and their columns. Each seed has a column, even if it stays empty, so others may have to make room."""
     main, n_seeds = next(iter(module.spec.modalities.values())), module.spec.n_seeded
-    n_axes, matched = min(limit - 1, spectrum.n_real), {}
-    while True:
+    seeds = torch.zeros(main.n_features, 0) if main.seeds is None else main.seeds
+    seeds = (seeds > main.inclusion_prior).to(sample.batch.device)
+    for n_axes in range(min(limit - 1, spectrum.n_real), -1, -1):
         # With room for only a few of the data's topics, each should be a type.
         topics = find_topics(
             _axes(module, sample, spectrum, n_axes), with_states=2 * n_axes >= spectrum.n_real
         )
-        if main.seeds is None:
-            return topics, list(range(topics.mixtures().shape[1]))
-        seeds = (main.seeds > main.inclusion_prior).to(sample.batch.device)
-        matched = match_seeds(spectrum, topics, seeds, len(main.design))
-        if n_axes + 1 - len(matched) <= limit - n_seeds or not n_axes:
+        matched = match_seeds(spectrum, topics, seeds, len(main.design)) if n_seeds else {}
+        if (room := limit - n_seeds - (len(topics) - len(matched))) >= 0:
             break
-        n_axes -= 1
-    if limit == n_seeds and not matched:
+    else:
         raise ValueError(
             f"The seeds take all {limit} topics, and no cell type of this data fits one of them. Leave out `n_topics`."
         )
+    residuals = Residuals(spectrum, topics)
     for seed in sorted(set(range(n_seeds)) - set(matched)):
-        if (activity := residual_program(spectrum, topics, seeds[:, seed], len(main.design))) is not None:
-            matched[seed] = topics.mixtures().shape[1]
-            topics = topics.with_shared(activity)
+        direction = torch.zeros_like(spectrum.loadings[:, :1])
+        direction[: len(seeds) * len(main.design), 0] = seeds[:, seed].repeat(len(main.design))
+        if residuals.supports(direction):
+            matched[seed], topics = len(topics), residuals.add(topics, direction)
+            residuals = Residuals(spectrum, topics)
+    topics = residuals.add(topics, residuals.search(room))
     column_of, free = {topic: seed for seed, topic in matched.items()}, iter(range(n_seeds, limit))
-    return topics, [
-        column_of[topic] if topic in column_of else next(free) for topic in range(topics.mixtures().shape[1])
-    ]
+    return topics, [column_of[topic] if topic in column_of else next(free) for topic in range(len(topics))]

@@ -43,6 +43,9 @@ class Topics:
         hosts = torch.nn.functional.pad(self.hosts, (0, programs.shape[1]), value=1.0)
         return Topics(self.types, torch.cat([self.programs, programs], 1), hosts)
 
+    def __len__(self) -> int:
+        return self.types.shape[1] + self.programs.shape[1]
+
     def mixtures(self) -> torch.Tensor:
         """Side by side, as the decoders take them."""
         return torch.cat([self.types, self.programs.clamp(0, 1) * (self.types @ self.hosts)], 1)

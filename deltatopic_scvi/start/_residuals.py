@@ -1,0 +1,88 @@
+"""A second look, at what the topics leave. A few genes can move together, yet drown in the noise of all the others."""
+
+import torch
+
+from ._algebra import orthonormal, with_constant
+from ._spectrum import Spectrum
+from ._standardised import Standardised
+from ._topics import Topics, as_activity
+
+_LEAST_COHERENCE, _COHERENCE_DEVIATIONS = 0.5, 6.0
+"""What a program's genes must share: over their own variance, and in standard deviations of chance."""
+_GENES, _LEADING_GENES = 100, 10
+"""A search keeps so many genes, and the leading ones count alike, so that no single gene makes a program."""
+_STARTS, _ROUNDS = 32, 5
+_HELD_OUT = 4
+"""Every so many-th cell stays out of the search, and judges what it found."""
+_MOST_PROGRAMS, _SAME_PROGRAM = 8, 0.3
+
+
+class Residuals:
+    """The standardised counts, less every axis above the noise, the topics, and what depth does."""
+
+    def __init__(self, spectrum: Spectrum, topics: Topics) -> None:
+        self._spectrum, matrix = spectrum, spectrum.matrix
+        known = torch.cat([spectrum.above_noise / matrix.weights, topics.mixtures()], 1)
+        self._known = {
+            part: orthonormal(part.residual(with_constant(known) * part.weights))
+            for part in (matrix, spectrum.linear)
+        }
+        self._variances = {
+            part: (part.variances - part.transposed_times(basis).square().sum(1) / len(basis)).relu()
+            for part, basis in self._known.items()
+        }
+
+    def _left(self, matrix: Standardised, by_cell: torch.Tensor) -> torch.Tensor:
+        by_cell, known = matrix.residual(by_cell), self._known[matrix]
+        return by_cell - known @ (known.T @ by_cell)
+
+    def _scores(self, matrix: Standardised, directions: torch.Tensor) -> torch.Tensor:
+        """In units of the noise that independent genes would give."""
+        noise = (self._variances[matrix] @ directions.square() + 1e-12).sqrt()
+        return self._left(matrix, matrix.times(directions)) / noise
+
+    def _coherence(self, directions: torch.Tensor, rows: slice) -> torch.Tensor:
+        """What each direction's genes share, or 0 if it is too little. It must show with and without a logarithm."""
+        scores = torch.stack([self._scores(matrix, directions)[rows] for matrix in self._known])
+        shared = scores.square().mean(1).amin(0) - 1
+        return shared * (shared > max(_LEAST_COHERENCE, _COHERENCE_DEVIATIONS * (2 / scores.shape[1]) ** 0.5))
+
+    def supports(self, direction: torch.Tensor) -> bool:
+        """Whether the genes of a features x 1 direction, chosen beforehand, move together."""
+        return bool(self._coherence(direction, slice(None)))
+
+    def search(self, limit: int) -> torch.Tensor:
+        """Features x at most `limit` programs, by sparse power iteration from the first axes below the noise edge."""
+        matrix, first = self._spectrum.matrix, self._spectrum.above_noise.shape[1]
+        directions = self._spectrum.loadings[:, first : first + _STARTS]
+        if limit < 1 or len(directions) < 2 * _GENES:
+            return directions[:, :0]
+        directions, held_out = torch.cat([directions, -directions], 1), slice(None, None, _HELD_OUT)
+        for _ in range(_ROUNDS):
+            scores = self._scores(matrix, _few_genes(directions))
+            # A program is on in few cells, so those at the top count most.
+            scores = self._left(matrix, scores + scores.relu().square() / 2)
+            scores[held_out] = 0
+            directions = matrix.transposed_times(scores)
+        directions = _few_genes(directions)
+        coherence, kept = self._coherence(directions, held_out), []
+        similar = (torch.corrcoef(self._scores(matrix, directions).T).abs() > _SAME_PROGRAM).cpu()
+        for candidate in coherence.argsort(descending=True)[: int(coherence.count_nonzero())].tolist():
+            if not similar[candidate, kept].any():
+                kept.append(candidate)
+        return directions[:, kept[: min(limit, _MOST_PROGRAMS)]]
+
+    def add(self, topics: Topics, directions: torch.Tensor) -> Topics:
+        """The topics with a program for each direction, which the encoder then gets as an axis."""
+        matrix = self._spectrum.matrix
+        self._spectrum.add_axes(directions)
+        scores, noise = (
+            self._scores(matrix, directions) / matrix.weights,
+            matrix.weights.square().mean().rsqrt(),
+        )
+        return topics.with_shared(as_activity(scores, noise, scores.new_zeros(len(scores))))
+
+
+def _few_genes(directions: torch.Tensor) -> torch.Tensor:
+    top = directions.topk(_GENES + 1, 0).values
+    return (directions.minimum(top[_LEADING_GENES - 1]) - top[-1] / 2) * (directions > top[-1].relu())
