@@ -17,8 +17,9 @@ def shared_path(name):
     return path
 
 
-def load_yardstick():
-    spec = importlib.util.spec_from_file_location("yardstick", shared_path("yardstick.py"))
-    sys.modules["yardstick"] = module = importlib.util.module_from_spec(spec)
+def load_shared(name):
+    """One of the folder's scripts, as a module."""
+    spec = importlib.util.spec_from_file_location(name, shared_path(f"{name}.py"))
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -11,7 +11,7 @@ from ._topics import Topics
 
 _CHANCE = 0.01
 """That a random set of genes names a topic."""
-_LEAST_MEAN_SCORE = 0.5
+_LEAST_MEAN_SCORE = 0.8
 """Of a seed's genes, on the scale of a standard normal. A long list can be significant with much less."""
 _EXPRESSION_BINS, _LEAST_GENES_A_BIN = 10, 500
 

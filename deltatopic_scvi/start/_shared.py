@@ -10,10 +10,12 @@ from ._spectrum import Axes
 _MOST_CELLS = 4096
 _MOST_DISPLACEMENT = 0.15
 """A type's module takes the place of what else a cell is, so for it this is near 1, and for a program near 0."""
-_LEAST_WITHIN = 0.1
-"""The share of a program's variance that must lie within types."""
-_LEAST_TYPES_SHARE, _LEAST_TYPES = 0.5, (1.8, 8.0)
-"""In how many types it must vary: half of them, but about two at least, and eight are always enough."""
+_WITHIN_MANY, _WITHIN_FEW = 0.1, 0.28
+"""The least share of a program's variance that lies within types, if it is in many of them or in a few."""
+_RESOLVED = 0.78
+"""The reliability of the other modules below which a few types are too easily confused to show a shared program."""
+_FEW_TYPES, _MANY_TYPES = 1.8, 8.0
+"""About two types are a few. Half of all are many, and eight always are."""
 _LEAST_CELLS = 10
 _CELLS_A_COEFFICIENT = 4
 
@@ -25,14 +27,20 @@ def are_shared(modules: Axes) -> torch.Tensor:
     shared = torch.zeros(n_modules, dtype=torch.bool)
     if n_modules < 2:
         return shared.to(scores.device)
-    all_centres, enough = corners(scores, weights), np.clip(_LEAST_TYPES_SHARE * n_modules, *_LEAST_TYPES)
+    all_centres, many = corners(scores, weights), np.clip(n_modules / 2, _FEW_TYPES, _MANY_TYPES)
+    true_variances, variances = 4 * weights @ halves.prod(0), weights @ halves.sum(0).square()
     for module in range(n_modules):
         others = [other for other in range(n_modules) if other != module]
         points = scores[:, others]
         centres, labels = k_means(points, _one_fewer(points, all_centres[:, others]), 2)
         if _displacement(scores[:, module], points, centres, labels, weights) < _MOST_DISPLACEMENT:
             within, n_types = _spread_within(halves[:, :, module].T, points, labels, weights)
-            shared[module] = bool(within > _LEAST_WITHIN and n_types >= enough)
+            resolved = true_variances[others].sum() > _RESOLVED * variances[others].sum()
+            in_few = n_types >= _FEW_TYPES and within > _WITHIN_FEW and resolved
+            shared[module] = bool(in_few or (n_types >= many and within > _WITHIN_MANY))
+    # Of two types and a treatment, each cuts across the other, and the larger difference is the type.
+    if shared.all():
+        shared[int(true_variances.argmax())] = False
     return shared.to(scores.device)
 
 

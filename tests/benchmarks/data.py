@@ -4,9 +4,9 @@ from functools import cache
 
 import anndata
 
-from tests.reference import load_yardstick, shared_path
+from tests.reference import load_shared, shared_path
 
-yardstick = load_yardstick()
+yardstick = load_shared("yardstick")
 
 
 @cache

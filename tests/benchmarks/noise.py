@@ -15,7 +15,7 @@ from sklearn.metrics import normalized_mutual_info_score
 
 from deltatopic_scvi import NoisyTopic
 from tests.noisy.simulation import noise_correlation, simulate
-from tests.reference import load_yardstick, shared_path
+from tests.reference import load_shared, shared_path
 
 N_TOPICS = 10
 PEER_EPOCHS = 80
@@ -27,13 +27,13 @@ def real_data():
     pancreas, pbmc = (anndata.read_h5ad(shared_path(f"data/{n}.h5ad")) for n in ("pancreas", "pbmc_facs"))
     pbmc = pbmc[:, np.sort(np.argsort(-np.asarray(pbmc.X.sum(0)).ravel(), kind="stable")[:2000])].copy()
     pbmc.layers["spliced"] = sparse.csr_matrix(pbmc.X)
-    split = load_yardstick().split
+    split = load_shared("yardstick").split
     return {"pancreas": split(pancreas, ("spliced",)), "pbmc": split(pbmc, ("spliced",))}
 
 
 def both_layers():
     """The split of pancreas on which DeltaTopic is scored too. Its test cells differ from `real_data`'s."""
-    return load_yardstick().split(anndata.read_h5ad(shared_path("data/pancreas.h5ad")))
+    return load_shared("yardstick").split(anndata.read_h5ad(shared_path("data/pancreas.h5ad")))
 
 
 def predictive_gain(part, frequencies, dispersions):
@@ -72,7 +72,7 @@ def peers():
             yield {
                 "data": data,
                 "model": f"{cls} {likelihood}",
-                "gain": load_yardstick().held_out_gain(part, "spliced", frequencies),
+                "gain": load_shared("yardstick").held_out_gain(part, "spliced", frequencies),
                 "hidden molecules": predictive_gain(part, frequencies, dispersions),
                 "new cells": float(model.get_marginal_ll(part.test, n_mc_samples=100)),
             } | cost
@@ -95,7 +95,7 @@ def choices():
             frequencies = model.get_normalized_expression(part.test, refine=refine).to_numpy()
             theta = model.get_latent_representation(part.test, refine=refine)
             dispersions = np.exp(theta @ np.log(model.get_dispersions().to_numpy().T + 1e-30))
-            row[f"gain{suffix}"] = load_yardstick().held_out_gain(part, "spliced", frequencies)
+            row[f"gain{suffix}"] = load_shared("yardstick").held_out_gain(part, "spliced", frequencies)
             row[f"hidden molecules{suffix}"] = predictive_gain(part, frequencies, dispersions)
         yield row | {"new cells": model.get_marginal_ll(part.test, n_mc_samples=100)} | cost
 
@@ -105,7 +105,9 @@ def poisson():
     part, pbmc = both_layers(), anndata.read_h5ad(shared_path("data/pbmc_facs.h5ad"))
     for link in ("log", "identity"):
         model, cost = fitted(part.train, 32, link=link, dispersion=None)
-        gain = load_yardstick().held_out_gain(part, "spliced", model.get_normalized_expression(part.test))
+        gain = load_shared("yardstick").held_out_gain(
+            part, "spliced", model.get_normalized_expression(part.test)
+        )
         yield {"data": "pancreas", "model": f"{link} None", "gain": gain} | cost
     for link, dispersion in product(("log", "identity"), (None, "gene-topic")):
         model, cost = fitted(pbmc, 6, link=link, dispersion=dispersion)
@@ -131,7 +133,7 @@ def nmf():
     model = NMF(32, beta_loss="kullback-leibler", solver="mu", init="random", max_iter=200, random_state=0)
     model.fit(part.train.X)
     seconds, rates = time.process_time() - start, model.transform(part.test.X) @ model.components_
-    yield {"gain": load_yardstick().held_out_gain(part, "spliced", rates), "seconds": seconds}
+    yield {"gain": load_shared("yardstick").held_out_gain(part, "spliced", rates), "seconds": seconds}
 
 
 def recovery():

@@ -1,12 +1,14 @@
+from copy import deepcopy
+from typing import ClassVar
+
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import deltatopic_scvi as dt
-from deltatopic_scvi.posterior._evidence import Evidence, with_free_surplus
+from deltatopic_scvi.model._sparse_model import SparseTopicModel
 from deltatopic_scvi.stats import q_values
 from tests import small
 
@@ -31,35 +33,78 @@ def true_effects(model, component):
     [
         (dt.DeltaTopic, 6, {"layer_offset_sd": 1}),
         (dt.DeltaTopic, 6, {"dispersion": 0.5, "topic_sizes": [1, 1, 2, 3, 5, 8]}),
-        (dt.BALSAM, 6, {}),
-        (dt.DeltaTopic, 32, {}),
-        (dt.BALSAM, 32, {}),
+        (dt.BALSAM, None, {}),
+        (dt.DeltaTopic, 32, {"n_topics": 3, "dispersion": 0.5}),
+        (dt.DeltaTopic, None, {"n_cells": 200, "n_genes": 1500}),
+        (dt.DeltaTopic, None, {"n_genes": 300, "depth": 60}),
     ],
 )
 def test_discoveries_keep_their_error_rate(model_class, n_topics, options):
-    model = small.train(small.build(simulate(**options), model_class, n_topics=n_topics), max_epochs=None)
-    for component in model.components:
-        truth, table = true_effects(model, component), model.get_gene_table(component, fdr=0.05)
-        found = truth.stack().loc[list(zip(table["gene"], table["topic"], strict=True))].to_numpy()
-        assert (found == 0).mean() < 0.1
-        assert (found != 0).sum() > 0.4 * np.count_nonzero(truth)
-        assert np.corrcoef(found, table["effect"])[0, 1] > 0.95
-        assert table["effect"].min() < 0 < table["effect"].max()
-        pip = model.get_inclusion_probabilities(component).to_numpy()
-        assert (truth.to_numpy()[pip > 0.95] == 0).mean() < 0.05
+    found, effects, sure, n_real = [], [], [], 0
+    for seed in range(2):
+        adata = simulate(seed=seed, **options)
+        model = small.train(small.build(adata, model_class, n_topics=n_topics), max_epochs=20)
+        for component in model.components:
+            truth, table = true_effects(model, component), model.get_gene_table(component, fdr=0.05)
+            found.extend(truth.stack().loc[list(zip(table["gene"], table["topic"], strict=True))])
+            effects.extend(table["effect"])
+            sure.extend(truth.to_numpy()[model.get_inclusion_probabilities(component).to_numpy() > 0.95])
+            n_real += np.count_nonzero(truth)
+    assert np.mean(np.equal(found, 0)) <= 0.06
+    assert np.mean(np.equal(sure, 0)) < 0.03
+    assert np.count_nonzero(found) > (0.2 if "depth" in options or "n_cells" in options else 0.4) * n_real
+    assert np.corrcoef(found, effects)[0, 1] > 0.95
+    assert np.polyfit(found, effects, 1)[0] == pytest.approx(1, abs=0.2)
 
 
-def test_a_free_surplus_level_adds_its_variance_and_moves_no_estimate():
-    rng = torch.Generator().manual_seed(0)
-    root, estimate, trained = (
-        torch.randn(5, *shape, generator=rng).double() for shape in ((9, 5), (5, 1), (4,))
+class ThreeLayers(SparseTopicModel):
+    _design: ClassVar = {"a": ("rho",), "b": ("rho", "delta"), "c": ("rho", "delta", "gamma")}
+    _layer_arguments: ClassVar = {name: f"{name}_layer" for name in "abc"}
+
+    @classmethod
+    def setup_anndata(cls, adata, **kwargs):
+        cls._register(adata, {f"{name}_layer": name for name in "abc"}, **kwargs)
+
+
+def test_a_third_component_only_has_to_be_declared():
+    adata, rng = simulate(n_cells=1500), np.random.default_rng(0)
+    adata.varm["gamma"] = rng.normal(0, 1.2, (600, 6)) * (rng.random((600, 6)) < 0.05)
+    for layer, components in ThreeLayers._design.items():
+        logs = (
+            adata.obsm["theta"] @ sum(adata.varm[name] for name in components).T
+            + adata.varm["spliced_bias"].T
+        )
+        adata.layers[layer] = rng.poisson(rng.gamma(4, np.exp(logs) / 4))
+    model = small.train(small.build(adata, ThreeLayers, n_topics=None), max_epochs=20)
+    for component in ("rho", "delta", "gamma"):
+        truth, table = true_effects(model, component), model.get_gene_table(component)
+        found = truth.stack().loc[list(zip(table["gene"], table["topic"], strict=True))]
+        assert (found == 0).mean() < 0.08
+        assert (found != 0).sum() > 0.3 * np.count_nonzero(truth)
+
+
+def test_of_two_types_a_gene_is_raised_in_the_higher():
+    adata = simulate(n_cells=600, n_topics=2)
+    model = small.train(small.build(adata, dt.BALSAM, n_topics=None), max_epochs=20)
+    table, truth = model.get_gene_table(), true_effects(model, "beta")
+    lead = (
+        (2 * truth)
+        .sub(truth.sum(axis=1), axis=0)
+        .stack()
+        .loc[list(zip(table["gene"], table["topic"], strict=True))]
     )
-    in_use, surplus = torch.tensor([True, False, True, False]), torch.tensor([0, 1, 0, 1, 0]).double()
-    precision = root.mT @ root
-    freed = with_free_surplus(Evidence(precision, (precision @ estimate)[:, :, 0]), trained, in_use)
-    added = trained[:, in_use].square().mean(1)[:, None, None] * surplus.outer(surplus)
-    torch.testing.assert_close(freed.precision.inverse(), precision.inverse() + added)
-    torch.testing.assert_close(torch.linalg.solve(freed.precision, freed.linear), estimate[:, :, 0])
+    assert len(table) > 60
+    assert (table["effect"] > 0).all()
+    assert (lead > 0).mean() > 0.92
+
+
+def test_a_shared_bias_puts_each_genes_spliced_share_into_delta():
+    adata = simulate(
+        n_cells=600, n_genes=200, n_topics=4, rho_density=0.3, delta_density=0, layer_offset_sd=1
+    )
+    model = small.train(small.build(adata, n_topics=4, gene_bias="shared"), max_epochs=30)
+    offsets = (adata.varm["spliced_bias"] - adata.varm["unspliced_bias"])[:, 0]
+    assert np.corrcoef(model.get_loadings("delta").mean(axis=1), offsets)[0, 1] > 0.85
 
 
 def test_no_delta_is_found_where_there_is_none():
@@ -69,7 +114,16 @@ def test_no_delta_is_found_where_there_is_none():
 
 def test_the_table_has_the_getters_numbers(trained):
     table = trained.get_gene_table("rho", fdr=0.1)
-    assert table.columns.tolist() == ["topic", "gene", "effect", "sd", "pip", "qvalue"]
+    assert table.columns.tolist() == [
+        "topic",
+        "gene",
+        "effect",
+        "sd",
+        "pip",
+        "qvalue",
+        "expression",
+        "detection",
+    ]
     places = list(zip(table["gene"], table["topic"], strict=True))
     np.testing.assert_array_equal(trained.get_loadings("rho").stack().loc[places], table["effect"])
     np.testing.assert_array_equal(
@@ -85,20 +139,26 @@ def test_a_q_value_is_the_mean_error_of_everything_as_probable(pips):
     np.testing.assert_allclose(q_values(pips), [(1 - pips[pips >= pip]).mean() for pip in pips], atol=1e-6)
 
 
-def test_known_genes_seed_named_topics(tmp_path):
-    adata = simulate(n_cells=900)
-    markers = {
-        name: adata.var_names[np.argsort(-adata.varm["rho"][:, topic])[:10]]
-        for name, topic in [("B", 4), ("T", 1)]
-    }
-    prior = pd.DataFrame({name: pd.Series(0.8, genes) for name, genes in markers.items()})
-    small.train(small.build(adata, n_topics=6, inclusion_prior=prior)).save(tmp_path)
-    model = dt.DeltaTopic.load(tmp_path, adata)
-    model.annotate()
-    assert model.topics[:3] == ["B", "T", "topic_2"]
-    assert adata.obs.groupby("topic", observed=True)["label"].agg(lambda labels: labels.mode()[0])[
-        ["B", "T"]
-    ].tolist() == [4, 1]
+def test_the_table_reads_as_a_marker_list(trained):
+    table, adata = trained.get_gene_table("rho"), trained.adata
+    for _, rows in table.groupby("topic"):
+        raised = rows["effect"] > 0
+        assert raised.is_monotonic_decreasing
+        assert rows.loc[raised, "effect"].is_monotonic_decreasing
+    first = table.iloc[0]
+    counts = adata[trained.get_proportions()[first["topic"]] > 0.5, first["gene"]].layers["spliced"].toarray()
+    assert first["expression"] == pytest.approx(counts.mean(), rel=0.05)
+    assert first["detection"] == pytest.approx((counts > 0).mean(), abs=0.03)
+    assert trained.get_gene_table("rho", direction="up", min_effect=1)["effect"].min() >= 1
+    lowered = trained.get_gene_table("rho", direction="down")
+    assert lowered["effect"].max() < 0
+    assert (1 - lowered["pip"]).mean() <= 0.05
+
+
+def test_the_calls_of_one_fit_are_the_same_every_time(trained):
+    model = deepcopy(trained)
+    model.finish()
+    pd.testing.assert_frame_equal(model.get_gene_table("delta"), trained.get_gene_table("delta"))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@ import pytest
 import torch
 from sklearn.metrics import normalized_mutual_info_score
 
-from deltatopic_scvi.train._clustering import batch_shifts, cluster_across_batches
+from deltatopic_scvi.start._batches import across_batches, batch_shifts
+from deltatopic_scvi.start._clusters import cluster
 
 
 @pytest.mark.parametrize(
@@ -16,7 +17,14 @@ def test_clusters_follow_types_whatever_the_batches_hold(holds, along_types, see
     kind = torch.cat([torch.tensor(kinds).repeat(240 // len(kinds)) for kinds in holds])
     batch, axes = torch.arange(3).repeat_interleave(240), 12 * torch.eye(16)
     points = axes[kind] + axes[8 + batch] + along_types * axes[batch] + torch.randn(720, 16)
-    labels = cluster_across_batches(points - points.mean(0), batch, 4, 3)
+    # The axes of a start are those along which cells differ within batches.
+    means = torch.stack([points[batch == code].mean(0) for code in range(3)])
+    within = torch.linalg.svd(points - means[batch], full_matrices=False)[2][:3].T
+    weights = torch.ones(720)
+    moved = across_batches(
+        (points - means[batch]) @ within, means @ within, batch, weights, lambda shifts: shifts
+    )
+    labels = cluster(moved, weights)[1]
     assert normalized_mutual_info_score(kind, labels) > 0.99
 
 

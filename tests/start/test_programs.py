@@ -1,0 +1,128 @@
+"""What a default fit finds."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import normalized_mutual_info_score
+
+import deltatopic_scvi as dt
+from tests import small
+from tests.reference import load_shared
+from tests.start.simulation import with_programs
+
+
+def fit(adata, model_class=None, **options):
+    return small.train(
+        small.build(adata, model_class or dt.BALSAM, **{"n_topics": None} | options), max_epochs=15
+    )
+
+
+def best_topic(model, activity):
+    correlations = (
+        model.get_proportions()
+        .loc[:, lambda table: table.std() > 0]
+        .corrwith(pd.Series(activity, model.adata.obs_names))
+    )
+    return correlations.idxmax(), correlations.max()
+
+
+@pytest.mark.parametrize(
+    ("model_class", "n_types", "hosts"), [(dt.BALSAM, 2, None), (dt.BALSAM, 8, 3), (dt.NoisyTopic, 4, None)]
+)
+def test_a_shared_program_is_one_topic_beside_one_for_each_type(model_class, n_types, hosts):
+    adata = with_programs(n_types, hosts=hosts, seed=1)
+    model = fit(adata, model_class)
+    topic, correlation = best_topic(model, adata.obsm["activity"][:, 0])
+    assert model.n_topics == n_types + 1
+    assert correlation > 0.85
+    assert (
+        normalized_mutual_info_score(adata.obs["label"], model.get_latent_representation().argmax(1)) > 0.98
+    )
+    genes = adata.varm["programs"][:, 0]
+    assert model.get_loadings()[topic][genes].median() == pytest.approx(np.log(3), abs=0.35)
+
+
+def test_a_program_below_the_noise_edge_is_found_in_the_residuals(monkeypatch):
+    adata, rng = with_programs(3, (), n_cells=1200, n_genes=5000, depth=8000), np.random.default_rng(0)
+    counts, on = adata.X.toarray(), rng.random(1200) < 0.1
+    genes = np.ix_(~on, np.argsort(-counts.mean(0))[300:360])
+    counts[genes] = rng.binomial(counts[genes].astype(int), 0.68)
+    adata.X = counts
+    assert best_topic(fit(adata), on)[1] > 0.6
+    monkeypatch.setattr("deltatopic_scvi.start._residuals._MOST_PROGRAMS", 0)
+    assert fit(adata).n_topics == 3
+
+
+def test_surplus_topics_are_empty_and_the_rest_are_pure_and_numbered_by_size():
+    adata = dt.datasets.simulate(600, 300, 4, topic_sizes=[1, 4, 2, 3], rho_density=0.2)
+    model = fit(adata, dt.DeltaTopic, n_topics=16)
+    theta = model.get_latent_representation()
+    np.testing.assert_allclose(theta.mean(0), [0.4, 0.3, 0.2, 0.1] + [0] * 12, atol=0.04)
+    assert not theta[:, 4:].any()
+    assert np.median(theta.max(1)) > 0.9
+    for component in model.components:
+        assert not model.get_loadings(component).iloc[:, 4:].any(axis=None)
+        assert set(model.get_gene_table(component, fdr=1)["topic"]) == set(model.topics[:4])
+
+
+@pytest.mark.parametrize("n_topics", [None, 32])
+def test_noise_is_told_that_it_has_no_structure(n_topics):
+    adata = dt.datasets.simulate(1000, 600, 1, dispersion=0.5, depth_sd=0.5)
+    with pytest.warns(UserWarning, match="no structure"):
+        model = fit(adata, dt.DeltaTopic, n_topics=n_topics)
+    assert (model.get_latent_representation()[:, 0] == 1).all()
+    assert model.get_gene_table("rho").empty
+    assert model.get_gene_table("delta").empty
+
+
+def test_under_the_papers_prior_all_topics_share_a_cell():
+    model = fit(with_programs(3), proportion_prior="normal")
+    theta, bias = model.get_latent_representation(), model.module.decoders["rna"].bias.detach().numpy()
+    rates = np.exp(theta @ model.get_loadings(calibrated=False).to_numpy().T + bias)
+    np.testing.assert_allclose(
+        model.get_normalized_expression(), rates / rates.sum(1, keepdims=True), rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("form", ["file", "long table", "probabilities"])
+def test_seeds_name_their_topics_and_a_false_one_stays_empty(form, tmp_path):
+    adata = with_programs(4)
+    order = adata.var_names[np.argsort(-np.ravel(adata.X.mean(0)))]
+    sets = {
+        "random": list(order[5:200:20]),
+        "stress": list(order[adata[:, order].varm["programs"][:, 0]][:8]),
+    }
+    (path := tmp_path / "sets.gmt").write_text(
+        "".join("\t".join([n, "", *g]) + "\n" for n, g in sets.items())
+    )
+    forms = {
+        "file": path,
+        "long table": pd.Series(sets).explode().rename_axis("source").reset_index(name="target"),
+        "probabilities": pd.DataFrame({name: pd.Series(0.8, genes) for name, genes in sets.items()}),
+    }
+    fit(adata, inclusion_prior=forms[form]).save(tmp_path)
+    path.unlink()
+    model = dt.BALSAM.load(tmp_path, adata)
+    assert model.topics == ["random", "stress", *(f"topic_{number}" for number in range(2, 6))]
+    assert best_topic(model, adata.obsm["activity"][:, 0]) == ("stress", pytest.approx(0.95, abs=0.05))
+    assert not model.get_proportions()["random"].any()
+
+
+def test_seeds_name_types_when_they_take_all_the_topics():
+    adata = small.simulate(n_cells=600)
+    sets = {
+        f"type {kind}": adata.var_names[np.argsort(-adata.varm["rho"][:, kind])[:10]] for kind in (2, 0, 1)
+    }
+    model = fit(adata, dt.DeltaTopic, n_topics=3, inclusion_prior=sets)
+    assert (model.get_proportions().idxmax(axis=1) == "type " + adata.obs["label"].astype(str)).mean() > 0.97
+
+
+def test_interferon_is_a_topic_of_its_own():
+    programs = load_shared("programs")
+    adata = programs.interferon()
+    model = small.train(small.build(adata, dt.BALSAM, n_topics=None), max_epochs=None)
+    scores = programs.score_interferon(adata, model.get_latent_representation(), model.get_loadings())
+    assert scores["auroc"] > 0.99
+    assert scores["known_genes"] >= 35
+    assert scores["identity"] > 0.8
+    assert scores["diversity"] > 0.86
