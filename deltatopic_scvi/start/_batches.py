@@ -6,8 +6,7 @@ import torch
 
 from ._clusters import cluster, means, members
 
-_CELLS_FOR_GAP = 3000
-_CLEARLY_CLOSER = 0.95
+_CLEARLY_TIGHTER = 0.9
 
 
 def across_batches(
@@ -20,7 +19,7 @@ def across_batches(
     """Scores without the batches' shifts, from scores without the batches' whole means.
 
     Removing the whole mean suits batches of like composition. Keeping it leaves a batch of one cell type with that
-    type. Both are refined within clusters, and the one that mixes the batches better is taken. `allowed` gives the
+    type. Both are refined within clusters, and the one whose clusters are tighter is taken. `allowed` gives the
     part of batches x axes shifts that may be removed.
     """
 
@@ -29,19 +28,15 @@ def across_batches(
         return points - allowed(batch_shifts(points, labels, batch, len(centres), len(batch_means)))[batch]
 
     bold, cautious = refined(centred), refined(centred + batch_means[batch])
-    # A batch of one type overlaps the others as well on a wrong type as on its own, so a tie goes to caution.
-    return refined(bold if _gap(bold, batch) < _CLEARLY_CLOSER * _gap(cautious, batch) else cautious)
-
-
-def _gap(points: torch.Tensor, batch: torch.Tensor) -> float:
-    """How far cells lie from those of other batches. The far half, which may have no peers, is left out."""
-    rows = torch.linspace(0, len(points) - 1, min(len(points), _CELLS_FOR_GAP)).long().to(batch.device)
-    own = batch[rows]
-    nearest_other = (
-        torch.cdist(points[rows], points[rows]).masked_fill(own == own[:, None], torch.inf).amin(1)
+    # A batch of one type fits as tightly on a wrong type as on its own, so a tie goes to caution.
+    return refined(
+        bold if _scatter(bold, weights) < _CLEARLY_TIGHTER * _scatter(cautious, weights) else cautious
     )
-    halves = (nearest_other[own == code].sort().values.tensor_split(2)[0] for code in own.unique())
-    return float(sum(half.sum() for half in halves))
+
+
+def _scatter(points: torch.Tensor, weights: torch.Tensor) -> float:
+    centres, labels = cluster(points, weights)
+    return float((points - centres[labels]).square().sum())
 
 
 def batch_shifts(

@@ -15,8 +15,8 @@ _SPARE_AXES = 8
 _POWER_ITERATIONS = 5
 _EDGE_MARGIN, _EDGE_SCATTERS = 1.005, 3.0
 """An axis is real beyond this multiple of the noise edge, plus so many times the edge's own scatter."""
-_LINEAR_MARGIN = 0.95
-"""Of the edge without a logarithm, where an axis from the logarithms is not quite the best one."""
+_LINEAR_MARGINS = (0.95, 1.1)
+"""Without a logarithm, an axis must pass this multiple of the edge, or that one of the edge of what the axes leave."""
 
 
 @dataclass
@@ -79,25 +79,27 @@ class Spectrum:
     def _count_above_noise(self) -> int:
         """What the axes found so far explain is no noise, so the edge is worked out again without it."""
         variances, n_cells, count = self.matrix.variances, len(self._by_cell), 0
-        n_genes = float(variances.sum().square() / (variances.square().sum() + 1e-12))
+        n_genes = _effective_number(variances)
         if n_genes < 2 or n_cells < 3:
             return 0
         scatter = (n_cells**-0.5 + n_genes**-0.5) ** (1 / 3) / (2 * (n_cells**0.5 + n_genes**0.5))
-        for _ in range(4):
-            explained = (self.loadings[:, :count] * self.lengths[:count]).square().sum(1) / n_cells
-            noise = (
-                (variances - explained).relu() * n_cells / (n_cells - count - 1) * n_genes / (n_genes - count)
-            )
-            edge = noise_edge(noise, n_cells - count) * (_EDGE_MARGIN + _EDGE_SCATTERS * scatter)
-            count = min(int((self.lengths > edge).sum()), int(min(n_cells - 1, n_genes) / 2))
-        return count
+        while True:
+            edge = _edge_without(self.loadings[:, :count] * self.lengths[:count], variances, n_cells)
+            above = int((self.lengths > edge * (_EDGE_MARGIN + _EDGE_SCATTERS * scatter)).sum())
+            if (above := min(above, int(min(n_cells - 1, n_genes) / 2))) <= count:
+                return count
+            count = above
 
     def _without_depth(self) -> torch.Tensor:
         """The axes that the counts show without a logarithm too, which bends with depth and so makes false ones."""
         linear = self.linear
         reweighted = linear.residual(self.above_noise / self.matrix.weights * linear.weights)
-        lengths, _, by_cell = _turn_to_principal(linear, orthonormal(reweighted))
-        n_real = int((lengths > _LINEAR_MARGIN * noise_edge(linear.variances, len(by_cell))).sum())
+        lengths, loadings, by_cell = _turn_to_principal(linear, orthonormal(reweighted))
+        edges = (
+            noise_edge(linear.variances, len(by_cell)),
+            _edge_without(loadings * lengths, linear.variances, len(by_cell)),
+        )
+        n_real = int((lengths > min(_LINEAR_MARGINS[0] * edges[0], _LINEAR_MARGINS[1] * edges[1])).sum())
         return self.above_noise @ least_squares(reweighted, by_cell[:, :n_real])
 
     def add_axes(self, directions: torch.Tensor) -> None:
@@ -129,6 +131,20 @@ def _turn_to_principal(matrix: Standardised, by_cell: torch.Tensor) -> tuple[tor
     by_gene = matrix.transposed_times(by_cell)
     lengths, turn = principal(by_gene)
     return lengths, by_gene @ (turn * inverse_lengths(lengths)), by_cell @ turn
+
+
+def _effective_number(variances: torch.Tensor) -> float:
+    return float(variances.sum().square() / (variances.square().sum() + 1e-12))
+
+
+def _edge_without(axes: torch.Tensor, variances: torch.Tensor, n_cells: int) -> float:
+    """The noise edge, once features x axes, each as long as its singular value, are taken for signal."""
+    count, n_genes = axes.shape[1], _effective_number(variances)
+    left = (variances - axes.square().sum(1) / n_cells).relu()
+    # The axes took their share of the noise too.
+    return noise_edge(
+        left * n_cells / (n_cells - count - 1) * n_genes / max(n_genes - count, 1), n_cells - count
+    )
 
 
 def noise_edge(variances: torch.Tensor, n_cells: int) -> float:

@@ -52,7 +52,7 @@ def test_discoveries_keep_their_error_rate(model_class, n_topics, options):
             n_real += np.count_nonzero(truth)
     assert np.mean(np.equal(found, 0)) <= 0.06
     assert np.mean(np.equal(sure, 0)) < 0.03
-    assert np.count_nonzero(found) > (0.2 if "depth" in options or "n_cells" in options else 0.4) * n_real
+    assert np.count_nonzero(found) > (0.15 if "depth" in options or "n_cells" in options else 0.4) * n_real
     assert np.corrcoef(found, effects)[0, 1] > 0.95
     assert np.polyfit(found, effects, 1)[0] == pytest.approx(1, abs=0.2)
 

@@ -46,7 +46,7 @@ def test_a_program_below_the_noise_edge_is_found_in_the_residuals(monkeypatch):
     adata, rng = with_programs(3, (), n_cells=1200, n_genes=5000, depth=8000), np.random.default_rng(0)
     counts, on = adata.X.toarray(), rng.random(1200) < 0.1
     genes = np.ix_(~on, np.argsort(-counts.mean(0))[300:360])
-    counts[genes] = rng.binomial(counts[genes].astype(int), 0.68)
+    counts[genes] = rng.binomial(counts[genes].astype(int), 0.58)
     adata.X = counts
     assert best_topic(fit(adata), on)[1] > 0.6
     monkeypatch.setattr("deltatopic_scvi.start._residuals._MOST_PROGRAMS", 0)

@@ -39,7 +39,9 @@ def test_the_implicit_matrix_is_standardised_and_its_axes_are_numpys():
 
 @pytest.mark.parametrize("n_types", [1, 3, 16, 70])
 def test_types_take_one_axis_fewer_than_their_number_whatever_the_depths(n_types):
-    adata = with_programs(n_types, (), n_cells=max(1000, 40 * n_types), n_genes=800, dispersion=0.5)
+    adata = with_programs(
+        n_types, (), n_cells=max(1000, 40 * n_types), n_genes=max(800, 40 * n_types), dispersion=0.5
+    )
     assert spectrum(adata).n_real == n_types - 1
 
 
