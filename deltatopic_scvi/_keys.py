@@ -47,7 +47,7 @@ FIELD_POSITIONS, FIELD_ARROWS = "X_vector_field", "vector_field_arrows"
 
 
 def velocity_genes_key(key: str) -> str:
-    """`var`: whether a gene has a velocity."""
+    """`var`: whether a gene's velocity can be trusted."""
     return f"{key}_genes"
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from .._keys import PROPORTIONS, TOPICS, velocity_genes_key
 
 _N_NEIGHBORS = 30
+_FEWEST_GENES = 5  # for a correlation between a velocity and the way to a neighbour
 _SCVELO_RESULTS = ("graph", "graph_neg", "graph_uncertainties", "params")
 _SCVELO_CELL_RESULTS = ("self_transition", "length", "confidence", "confidence_transition", "pseudotime")
 
@@ -18,9 +19,10 @@ def write_velocity(
     adata: AnnData,
     key: str,
     layers: dict[str, NDArray[np.float32]],
+    trusted: NDArray[np.bool_],
     places: NDArray[np.integer],
 ) -> None:
-    """Write `layers`, whose genes are the model's; `places` has their columns for `adata`'s, or -1."""
+    """Write `layers` and `trusted`, whose genes are the model's; `places` has their columns for `adata`'s, or -1."""
     import scanpy as sc  # slow to import, and training doesn't need it
 
     known = places >= 0
@@ -30,7 +32,14 @@ def write_velocity(
         if name == key or name not in adata.layers:
             adata.layers[name] = values if in_order else values[:, places] * known
             adata.uns[TOPICS]["layers"] = sorted({*adata.uns[TOPICS]["layers"], name})
-    adata.var[velocity_genes_key(key)] = known
+    adata.var[velocity_genes_key(key)] = moving = known & trusted[places]
+    if moving.sum() < _FEWEST_GENES:
+        warnings.warn(
+            f"Only {moving.sum()} genes have a velocity that can be trusted: these counts show little or no "
+            "direction in time. Plots scale their arrows up, so don't read those as trajectories.",
+            stacklevel=3,
+        )
+        moving = known
     if "neighbors" not in adata.uns:
         with warnings.catch_warnings():
             # Its successor, `use`, doesn't exist before scanpy 1.13.
@@ -47,7 +56,9 @@ def write_velocity(
     with warnings.catch_warnings():
         import scvelo
 
-        scvelo.tl.velocity_graph(adata, vkey=key, n_jobs=1, show_progress_bar=False)
+        scvelo.tl.velocity_graph(
+            adata, vkey=key, gene_subset=adata.var_names[moving], n_jobs=1, show_progress_bar=False
+        )
 
 
 def forget_velocity(adata: AnnData, key: str) -> None:

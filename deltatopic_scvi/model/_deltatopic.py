@@ -1,28 +1,22 @@
 """DeltaTopic: topics and their direction of change, from spliced and unspliced counts."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal
 
-import numpy as np
-import pandas as pd
-import torch
 from anndata import AnnData
 from mudata import MuData
-from numpy.typing import ArrayLike, NDArray
 
 from .._checks import require_choice
-from .._keys import DOMINANT_TOPIC, PROPORTIONS, RNA, SMOOTH_LAYERS, SPLICED, UNSPLICED, VELOCITY
-from ..data import Data, Minibatch
-from ..interop import write_velocity
+from .._keys import RNA, SPLICED, UNSPLICED
+from ..data import Data
 from ..nn import DEFAULT_INCLUSION_PRIOR, DEFAULT_PROPORTION_PRIOR
-from ..posterior import SCALES, batch_free_frequencies, velocity
 from ._arguments import setup_arguments
 from ._base import TopicModel
 from ._prior import InclusionPrior, as_kept
-from ._sparse_model import SparseTopicModel
+from ._velocity import VelocityModel
 
 
-class DeltaTopic(SparseTopicModel):
+class DeltaTopic(VelocityModel):
     """Topics from spliced and unspliced counts (Zhang, Khalilitousi and Park, 2023).
 
     The static loadings ρ act on both layers. The dynamic loadings δ act on spliced RNA alone, so a positive δ
@@ -154,88 +148,3 @@ class DeltaTopic(SparseTopicModel):
             What scvi-tools passes when it registers data for a saved model.
         """
         cls._register(mdata, setup_arguments(locals()), **kwargs)
-
-    def _steady_state(self) -> torch.Tensor:
-        return cast(torch.Tensor, self._results().steady_state)
-
-    @torch.no_grad()
-    def get_velocity(
-        self,
-        adata: Data | None = None,
-        indices: ArrayLike | None = None,
-        batch_size: int | None = None,
-        *,
-        scale: Literal["sqrt", "linear", "log"] = "sqrt",
-        gene_list: Sequence[str] | None = None,
-        refine: bool = True,
-        return_numpy: bool = False,
-    ) -> pd.DataFrame | NDArray[np.float32]:
-        """Each cell's short-term change, positive where spliced RNA is about to rise.
-
-        It is the step from a gene's expected spliced frequency to the one that its unspliced frequency would
-        sustain. Batch effects are left out. `dt.tl.direction_test` tells whether the data holds a direction.
-
-        Parameters
-        ----------
-        adata, indices, batch_size
-            As in `get_latent_representation`.
-        scale
-            The scale of the step, which never changes its sign. On `"linear"` it is ds/dt, with each gene's
-            mRNA lifetime as the unit of time, and a few abundant genes rule it. `"sqrt"` evens out the
-            counting noise of all genes, and `"log"` gives the fold change to come.
-        gene_list, refine, return_numpy
-            As in `get_normalized_expression`.
-
-        Returns
-        -------
-        Cells x genes. A cell without counts has none, so its row is zero.
-        """
-        require_choice("scale", scale, SCALES)
-        places, steady_state, weights = (
-            self.registration.places_of(gene_list),
-            self._steady_state(),
-            self.module.weights()[0],
-        )
-
-        def step(cells: Minibatch) -> torch.Tensor:
-            theta = self.module.mixtures(cells, weights, refine=refine)
-            steps = velocity(*batch_free_frequencies(self.module, theta, weights), steady_state, scale)
-            steps *= cells.totals()[:, None] > 0
-            return steps if gene_list is None else steps[:, places]
-
-        values, names = self.map_cells(step, adata, indices, batch_size)
-        return values if return_numpy else pd.DataFrame(values, names, self.genes[places], copy=False)
-
-    @torch.no_grad()
-    def annotate_velocity(
-        self, adata: Data | None = None, *, key: str = VELOCITY, refine: bool = True
-    ) -> None:
-        """Do `annotate`, and write all that scVelo's stream plot and CellRank's `VelocityKernel` need.
-
-        `layers[key]` gets `get_velocity()`, and `uns` scVelo's velocity graph; what scVelo derived from an
-        earlier velocity under `key` is dropped. Neighbours and the layers `Ms` and `Mu` are kept where
-        `adata` has them. Otherwise the neighbours come from the topic proportions, and the layers are the
-        expected frequencies, on the velocity's square-root scale.
-
-        Parameters
-        ----------
-        key
-            scVelo's and CellRank's `vkey`. Choose another to keep scVelo's own velocity beside this one.
-        adata, refine
-            As in `get_latent_representation`.
-        """
-        if key in (*self.count_layers, *SMOOTH_LAYERS, *SMOOTH_LAYERS.values()):
-            raise ValueError(f"`key={key!r}` would overwrite a layer of expression. Choose another name.")
-        if (rna := self.registration.part(self.data(adata), self.modalities[0])) is None:
-            raise ValueError(f"The data has no modality {self.modalities[0]!r} to hold the velocity.")
-        self.annotate(adata, refine=refine)
-        theta = torch.from_numpy(np.asarray(rna.obsm[PROPORTIONS])).to(self.device)[:, self.module.columns]
-        spliced, unspliced = batch_free_frequencies(self.module, theta, self.module.weights()[0])
-        has_counts = torch.tensor(rna.obs[DOMINANT_TOPIC].notna().to_numpy(), device=self.device)
-        layers = {
-            key: velocity(spliced, unspliced, self._steady_state(), "sqrt").mul_(has_counts[:, None]),
-            SMOOTH_LAYERS[SPLICED]: spliced.sqrt_(),
-            SMOOTH_LAYERS[UNSPLICED]: unspliced.sqrt_(),
-        }
-        places = self.registration.places_in(rna)
-        write_velocity(rna, key, {name: values.cpu().numpy() for name, values in layers.items()}, places)

@@ -10,6 +10,7 @@ from ._palette import topic_colors
 from ._select import select_n_topics
 from ._structure import structure
 from ._survival import forest, kaplan_meier, volcano
+from ._transitions import topic_transitions
 from ._usage import differential_usage, usage_by_sample, usage_over_time
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "structure",
     "top_genes",
     "topic_colors",
+    "topic_transitions",
     "topics_by_group",
     "usage_by_sample",
     "usage_over_time",

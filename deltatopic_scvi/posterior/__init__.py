@@ -1,7 +1,21 @@
-"""What follows training: gene calls, dispersions and the steady state, as typed results."""
+"""What follows training: gene calls, dispersions and RNA velocity, as typed results."""
 
+from ._dynamics import FEW_MOLECULES, SCALES, cell_velocity, explain_delta, topic_rates, trusted_genes
 from ._finish import finish
-from ._results import GeneCalls, NoiseEstimates, Results
-from ._velocity import SCALES, batch_free_frequencies, velocity
+from ._results import Dynamics, GeneCalls, NoiseEstimates, Results
+from ._steady_state import steady_state_velocity
 
-__all__ = ["SCALES", "GeneCalls", "NoiseEstimates", "Results", "batch_free_frequencies", "finish", "velocity"]
+__all__ = [
+    "FEW_MOLECULES",
+    "SCALES",
+    "Dynamics",
+    "GeneCalls",
+    "NoiseEstimates",
+    "Results",
+    "cell_velocity",
+    "explain_delta",
+    "finish",
+    "steady_state_velocity",
+    "topic_rates",
+    "trusted_genes",
+]

@@ -12,7 +12,7 @@ from ._calls import call_genes
 from ._noise_fit import settle_noise
 from ._results import Results
 from ._topic_counts import count_by_topic
-from ._velocity import fit_steady_state
+from ._velocity import fit_dynamics
 
 _SAMPLE_CELLS = 4096
 _MOST_CELLS = 65_536
@@ -35,5 +35,5 @@ def finish(module: TopicModule, cells: Cells, train_rows: Rows) -> Results:
         elif isinstance(decoder, NoisyDecoder):
             results.noise[modality] = settle_noise(module, decoder, cells, train_rows)
         if {SPLICED, UNSPLICED} <= set(decoder.layers):
-            results.steady_state = fit_steady_state(module, cells)
+            results.dynamics = fit_dynamics(module, cells)
     return results

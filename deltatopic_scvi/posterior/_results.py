@@ -41,6 +41,27 @@ class NoiseEstimates:
 
 
 @dataclass
+class Dynamics:
+    """RNA velocity in cell states, between which any cell is placed by its topics."""
+
+    centres: torch.Tensor
+    """States x topics."""
+    sizes: torch.Tensor
+    """Each state's number of cells."""
+    spliced: torch.Tensor
+    """States x genes, as are the next two: the spliced frequency."""
+    velocity: torch.Tensor
+    """Its change in a typical mRNA's lifetime."""
+    sd: torch.Tensor
+    molecules: torch.Tensor
+    """For each gene, as are the next two: the unspliced molecules in all states."""
+    support: torch.Tensor
+    """The share of its velocity that the evidence lets it keep."""
+    agreement: torch.Tensor
+    """A z-score of how its own unspliced counts bear that velocity out."""
+
+
+@dataclass
 class Results:
     """All that the getters need of the training counts, which is saved with the model."""
 
@@ -52,8 +73,9 @@ class Results:
     """By modality: each feature's mean count over all layers, in a sample of the training cells."""
     counts: dict[str, TopicCounts] = field(default_factory=dict)
     """By layer."""
+    dynamics: Dynamics | None = None
     steady_state: torch.Tensor | None = None
-    """Each gene's ratio of unspliced to spliced RNA at rest."""
+    """What format 1 has in place of `dynamics`: each gene's ratio of unspliced to spliced RNA at rest."""
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any]) -> "Results":
@@ -64,4 +86,5 @@ class Results:
         }
         noise = {modality: NoiseEstimates(**fields) for modality, fields in plain["noise"].items()}
         counts = {layer: TopicCounts(**fields) for layer, fields in plain.get("counts", {}).items()}
-        return replace(cls(**plain), calls=calls, noise=noise, counts=counts)
+        dynamics = Dynamics(**plain["dynamics"]) if plain.get("dynamics") else None
+        return replace(cls(**plain), calls=calls, noise=noise, counts=counts, dynamics=dynamics)

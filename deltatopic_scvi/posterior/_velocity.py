@@ -1,57 +1,115 @@
-"""From topic proportions to RNA velocity, by the rate equation ds/dt = βu − γs."""
-
-from collections.abc import Callable
+"""Each gene's RNA velocity in each cell state, with its error: the slope of its spliced level along the flow."""
 
 import numpy as np
 import torch
+from scipy import sparse
+from scipy.special import expit
 
 from .._keys import SPLICED, UNSPLICED
-from ..data import Cells, cells_in_cache
+from ..data import Cells, Minibatch
 from ..module import TopicModule
-from ..nn import Weights
+from ..stats import (
+    CELLS_FOR_STATES,
+    Flow,
+    Levels,
+    find_states,
+    fit_flow,
+    line_basis,
+    misfit,
+    off_line,
+    pool_states,
+    steady_ratio,
+)
+from ._results import Dynamics
 
-SCALES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "sqrt": torch.sqrt,
-    "linear": torch.clone,
-    "log": torch.log,
-}
+_EVEN_ODDS_ZSCORE = 4.0
+"""The genes' agreement at which a flow is as likely as none. Simulated cells at rest seldom reach it."""
 
-_CELLS_FOR_STEADY_STATE = 8192
-_SMALLEST_FREQUENCY = 1e-15  # its square is still a float32
+_HALF_SUPPORT_MOLECULES = 100
+"""With this many unspliced molecules a gene's ratio at rest is known to 10%, which is about the size of a lead."""
 
-
-def batch_free_frequencies(
-    module: TopicModule, theta: torch.Tensor, weights: Weights
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Cells x genes: the expected spliced and unspliced frequencies, in an average batch."""
-    spliced, unspliced = (
-        module.frequencies(layer, None, theta, weights).clamp_min_(_SMALLEST_FREQUENCY)
-        for layer in (SPLICED, UNSPLICED)
-    )
-    return spliced, unspliced
+_MOST_VALUES_TO_REFINE = 3_000_000  # cells x genes, which take 0.2 s
+_LEAST_RATIO = 0.1  # of the ratio of a gene's totals: the slope when its unspliced reads look like background
 
 
 @torch.no_grad()
-def fit_steady_state(module: TopicModule, cells: Cells) -> torch.Tensor:
-    """Each gene's ratio of unspliced to spliced RNA at rest: the least-squares slope through the origin.
+def fit_dynamics(module: TopicModule, cells: Cells) -> Dynamics:
+    """Pool a sample of the cells into states, and estimate the velocity in each."""
+    sample = cells.read(cells.sample(cells.rows(), CELLS_FOR_STATES, np.random.default_rng(0)))
+    whole = (sample.counts[SPLICED].totals * sample.counts[UNSPLICED].totals > 0).numpy()
+    if whole.any() and not whole.all():
+        sample = sample.take(np.flatnonzero(whole))
+    # Refining makes the states sharper, which is worth its time in a small data set alone.
+    refine = len(sample) * module.decoder_of(SPLICED).n_features <= _MOST_VALUES_TO_REFINE
+    theta = module.mixtures(sample.to(module.device), module.weights()[0], refine=refine)
+    centres, codes = find_states(theta.cpu().numpy())
+    spliced, unspliced = (
+        pool_states(_batch_free_counts(module, sample, layer), codes) for layer in (SPLICED, UNSPLICED)
+    )
+    sizes = np.bincount(codes)
+    if flow := fit_flow(spliced, unspliced, sizes):
+        estimates = _follow(flow, spliced, unspliced, sizes / sizes.sum())
+    else:
+        nothing = np.zeros_like(spliced.mean)
+        estimates = {"spliced": spliced.mean, "velocity": nothing, "sd": nothing}
+        estimates |= {"support": nothing[0], "agreement": nothing[0]}
+    estimates |= {"centres": centres, "sizes": sizes, "molecules": unspliced.molecules()}
+    return Dynamics(**{name: torch.tensor(values, dtype=torch.float32) for name, values in estimates.items()})
 
-    The cells that express a gene decide the slope. The model's own baseline, δ = 0, won't do: sparsity puts
-    it in the many topics where the gene is off, and there the ratio is that of background reads.
-    """
-    weights = module.weights()[0]
-    rows = cells.sample(cells.rows(), _CELLS_FOR_STEADY_STATE, np.random.default_rng(0))
-    n_genes = module.decoder_of(SPLICED).n_features
-    products, squares = torch.zeros(2, n_genes, device=module.device)
-    for chunk in cells.chunks(rows, module.device, cells_in_cache(n_genes, module.device)):
-        theta = module.mixtures(chunk, weights, refine=False)[chunk.totals() > 0]
-        spliced, unspliced = batch_free_frequencies(module, theta, weights)
-        products += unspliced.mul_(spliced).sum(0)
-        squares += spliced.square_().sum(0)
-    return (products / squares).cpu()
+
+def _batch_free_counts(module: TopicModule, cells: Minibatch, layer: str) -> sparse.csr_matrix:
+    """A layer's counts over what the cell's batch and covariates multiply them by."""
+    decoder, counts = module.decoder_of(layer), cells.counts[layer].to_scipy()
+    if module.n_batches == 1 and not len(decoder.covariate_weights):
+        return counts
+    bias = decoder.layer_bias(layer).cpu()
+    offsets = bias - bias.mean(0)
+    effects = decoder.covariate_weights[:, decoder.layers.index(layer)].cpu()
+    values = counts.data.copy()
+    for cell, (first, last) in enumerate(zip(counts.indptr[:-1], counts.indptr[1:], strict=True)):
+        log_factors = (offsets[cells.batch[cell]] + cells.covariates[cell] @ effects).numpy()
+        values[first:last] *= np.exp(-log_factors[counts.indices[first:last]])
+    return sparse.csr_matrix((values, counts.indices, counts.indptr), counts.shape)
 
 
-def velocity(
-    spliced: torch.Tensor, unspliced: torch.Tensor, steady_state: torch.Tensor, scale: str
-) -> torch.Tensor:
-    """The step from the spliced level to the one that the unspliced level would sustain."""
-    return SCALES[scale](unspliced / steady_state.to(unspliced)).sub_(SCALES[scale](spliced))
+def _follow(flow: Flow, spliced: Levels, unspliced: Levels, shares: np.ndarray) -> dict[str, np.ndarray]:
+    """The fields of `Dynamics` that come from the flow."""
+    smoother, slopes, _ = flow.geometry
+    level = smoother @ spliced.mean
+    # The spread of the genes' terms is the flow's error, whatever the counts' noise is like.
+    mean, covariance = flow.terms.sum(2), flow.terms @ flow.terms.transpose(0, 2, 1)
+    mean *= _kept((mean**2).sum(1), np.trace(covariance, axis1=1, axis2=2))[:, None]
+    along, gradients = np.einsum("md,mdj->mj", mean, slopes), slopes @ spliced.mean
+    velocity = along @ spliced.mean
+    counting = along**2 @ spliced.noise((spliced.mean + level) / 2)
+    variance = counting + (gradients * (covariance @ gradients)).sum(1)
+    # Most genes are at rest in most states, so this falls off faster than under a normal prior.
+    velocity *= _kept(velocity**4, variance**2)
+
+    information, agreement = _own_evidence(velocity, spliced, unspliced, shares, smoother)
+    probability = expit(flow.zscore - _EVEN_ODDS_ZSCORE)
+    support = probability * _kept(information, 1) * _kept(unspliced.molecules(), _HALF_SUPPORT_MOLECULES)
+    # What was shrunk away may be real, so it counts towards the error.
+    error = probability * (variance + ((1 - support) * velocity) ** 2)
+    error += (1 - probability) * (support * velocity) ** 2
+    estimates = {"spliced": level, "velocity": support * velocity, "sd": np.sqrt(error)}
+    return estimates | {"support": support, "agreement": agreement}
+
+
+def _kept(signal: np.ndarray, noise: np.ndarray | float) -> np.ndarray:
+    """The share of an estimate that its posterior mean keeps, under a normal prior with the variance `signal`."""
+    return signal / (signal + noise + 1e-300)
+
+
+def _own_evidence(
+    velocity: np.ndarray, spliced: Levels, unspliced: Levels, shares: np.ndarray, smoother: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each gene, how clearly its unspliced counts could show `velocity` (z²), and how clearly they do (z)."""
+    overall = (shares @ unspliced.mean) / (shares @ spliced.mean).clip(1e-30)
+    ratio = steady_ratio(unspliced, spliced, shares).clip(_LEAST_RATIO * overall, overall)
+    weights = unspliced.noise((unspliced.mean + smoother @ unspliced.mean) / 2).clip(1e-30) ** -0.5
+    lead, basis = weights * ratio * velocity, line_basis(weights, spliced.mean)
+    information = (lead**2).sum(0)
+    lead, residuals = off_line(lead, basis), off_line(weights * unspliced.mean, basis)
+    errors = np.linalg.norm(lead, axis=0).clip(1e-30) * misfit(residuals)
+    return information, (lead * residuals).sum(0) / errors

@@ -11,6 +11,7 @@ from ._selection import TopicSelection
 from ._summaries import marker_scores, topics_by_group
 from ._survival import SurvivalResult, survival
 from ._topic_summary import topic_summary
+from ._transitions import topic_transitions
 from ._usage import differential_usage
 from ._vector_field import vector_field
 
@@ -31,6 +32,7 @@ __all__ = [
     "survival",
     "topic_correlations",
     "topic_summary",
+    "topic_transitions",
     "topics_by_group",
     "vector_field",
 ]

@@ -1,23 +1,29 @@
 import importlib.util
+from pathlib import Path
 
 import anndata
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.preprocessing import normalize
 
 from deltatopic_scvi import DeltaTopic
-from deltatopic_scvi.datasets import simulate, simulate_kinetics
+from deltatopic_scvi.datasets import simulate_kinetics
 from deltatopic_scvi.tl import direction_test, vector_field
+from tests.small import LAYERS, build
+from tests.tl.dynamics import with_intronic_shares
+
+LIFETIME = 0.05 / np.log(2)
 
 plt.switch_backend("Agg")
 
 
-def fit(adata, batch_key=None, **options):
+def fit(adata, batch_key=None):
     DeltaTopic.setup_anndata(adata, batch_key=batch_key)
     model = DeltaTopic(adata, n_topics=8)
-    model.train(seed=0, enable_progress_bar=False, **options)
+    model.train(seed=0, enable_progress_bar=False, max_epochs=20)
     return model
 
 
@@ -34,21 +40,97 @@ def written(model):
     return adata
 
 
-def test_velocity_follows_the_true_one_and_beats_plain_delta(model):
-    truth = normalize(model.adata.layers["true_velocity"] / np.sqrt(model.adata.layers["true_spliced"]))
-    plain = -model.get_latent_representation() @ model.get_loadings("delta").T.to_numpy()
-    ours, plain = ((normalize(v) * truth).sum(1).mean() for v in (model.get_velocity(), plain))
-    assert ours > max(0.3, plain)
+def cosine_with_truth(model, velocity):
+    return (normalize(velocity) * normalize(model.adata.layers["true_velocity"])).sum(1).mean()
 
 
-@pytest.mark.parametrize(("scale", "transform"), [("sqrt", np.sqrt), ("linear", np.array), ("log", np.log)])
-def test_velocity_is_the_step_to_the_least_squares_steady_state(model, scale, transform):
-    spliced, unspliced = (
-        model.get_normalized_expression(layer=layer, refine=False) for layer in ("spliced", "unspliced")
-    )
-    slope = (spliced * unspliced).sum() / (spliced**2).sum()
-    expected = transform(unspliced / slope) - transform(spliced)
-    np.testing.assert_allclose(model.get_velocity(scale=scale, refine=False), expected, atol=2e-5)
+def test_velocity_follows_the_true_one(model):
+    assert cosine_with_truth(model, model.get_velocity()) > 0.6
+
+
+def test_the_truth_lies_within_two_sds(model):
+    truth, level = (model.adata.layers[f"true_{name}"] for name in ("velocity", "spliced"))
+    truth = truth * LIFETIME / level.sum(1).mean()
+    velocity, sd = (model.get_velocity(scale="linear", statistic=name).to_numpy() for name in ("mean", "sd"))
+    assert (np.abs(velocity - truth) <= 2 * sd).mean() > 0.85
+    sure = np.abs(velocity) > 2 * sd
+    assert sure.mean() > 0.02
+    assert (velocity * truth > 0)[sure].mean() > 0.9
+
+
+def test_the_scales_follow_the_chain_rule(model):
+    linear, root, log = (model.get_velocity(scale=scale) for scale in ("linear", "sqrt", "log"))
+    np.testing.assert_allclose(2 * root, np.sign(linear) * np.sqrt(linear * log.astype(float)), atol=1e-6)
+
+
+def test_a_gene_without_unspliced_molecules_keeps_no_velocity(model):
+    adata, gene = model.adata.copy(), (model.get_velocity() ** 2).sum().idxmax()
+    assert model.get_velocity_genes().loc[gene, "trusted"]
+    counts = adata.to_df("unspliced")
+    counts[gene] = counts.index.isin(counts[gene].nlargest(8).index).astype(np.float32)
+    adata.layers["unspliced"] = counts.to_numpy()
+    starved = fit(adata)
+    assert starved.get_velocity_genes().loc[gene, ["unspliced_molecules", "trusted"]].tolist() == [8, False]
+    velocity, sd = (starved.get_velocity(statistic=name)[gene].abs().max() for name in ("mean", "sd"))
+    assert velocity < 0.1 * min(sd, model.get_velocity()[gene].abs().max())
+
+
+def test_velocity_is_zero_where_a_gene_is_off():
+    model = fit(simulate_kinetics(1000, 200, n_branches=1, background=0))
+    level = model.adata.layers["true_spliced"]
+    off = (level < 0.005 * level.max(0)) & (model.adata.layers["true_velocity"] <= 0)
+    assert off.sum() > 200
+    sizes = model.get_velocity().abs()
+    assert np.median(sizes.to_numpy()[off]) == 0
+    assert np.quantile((sizes / sizes.max()).fillna(0).to_numpy()[off], 0.75) < 0.02
+
+
+def test_cells_at_rest_get_next_to_no_velocity_and_a_warning(model):
+    resting = fit(with_intronic_shares(simulate_kinetics(600, 300, n_branches=1, half_life=1e-6)))
+    assert np.linalg.norm(resting.get_velocity()) < 0.05 * np.linalg.norm(model.get_velocity())
+    with pytest.warns(UserWarning, match="no direction"):
+        resting.annotate_velocity()
+    assert not resting.adata.var["velocity_genes"].any()
+    kinds = resting.get_gene_table("delta")["kind"]
+    assert (kinds == "intronic share").mean() > 0.8
+    assert not kinds.str.startswith("switching").any()
+
+
+def test_delta_calls_name_their_molecules_and_the_genes_that_switch(model):
+    table, theta = model.get_gene_table("delta", fdr=0.2), model.get_proportions()
+    truth = model.adata.to_df("true_velocity").T @ (theta >= theta.max() / 2)
+    switching = table[table["kind"].str.startswith("switching")]
+    rises = [truth.at[row.gene, row.topic] > 0 for row in switching.itertuples()]
+    assert len(switching) > 10
+    assert ((switching["kind"] == "switching on") == rises).mean() > 0.9
+    molecules = model.adata.to_df("unspliced").T @ (theta >= theta.max() / 2)
+    expected = [molecules.at[row.gene, row.topic] for row in table.itertuples()]
+    assert np.nanmedian(table["unspliced_molecules"] / expected) == pytest.approx(1, abs=0.15)
+    assert "kind" not in model.get_gene_table("rho")
+
+
+@pytest.mark.parametrize("saved", [None, "format_1"])
+def test_a_query_model_leaves_the_references_velocity_as_it_is(model, saved):
+    reference = DeltaTopic.load(Path(__file__).parent / "saved" / saved / "DeltaTopic") if saved else model
+    own, query = reference.adata.copy(), reference.adata[:60].copy()
+    key = reference.registry["setup_args"]["batch_key"] or "batch"
+    own.obs[key], query.obs[key] = own.obs.get(key, "reference"), "new"
+    query.layers["unspliced"] = query.to_df("unspliced").to_numpy() * (np.arange(query.n_vars) % 3 + 1)
+    mapped = DeltaTopic.load_query_data(query, reference, batch_key=key)
+    np.testing.assert_allclose(mapped.get_velocity(own), reference.get_velocity(), atol=1e-5)
+
+
+def test_a_model_of_format_1_keeps_its_velocity_until_it_is_finished_again():
+    old = DeltaTopic.load(Path(__file__).parent / "saved/format_1/DeltaTopic")
+    own = old.adata.copy()
+    theta, weights = torch.tensor(old.get_latent_representation(own)), old.module.weights()[0]
+    spliced, unspliced = (old.module.frequencies(layer, None, theta, weights).detach() for layer in LAYERS)
+    expected = (unspliced / old.results_.steady_state).sqrt() - spliced.sqrt()
+    np.testing.assert_allclose(old.get_velocity(), expected, atol=1e-6)
+    with pytest.raises(ValueError, match="finish"):
+        old.get_velocity(statistic="sd")
+    old.finish()
+    assert np.isfinite(old.get_velocity(statistic="sd")).all(axis=None)
 
 
 def test_a_cells_velocity_needs_neither_the_other_cells_nor_the_training_data(model, tmp_path):
@@ -60,29 +142,23 @@ def test_a_cells_velocity_needs_neither_the_other_cells_nor_the_training_data(mo
 
 
 def test_batch_effects_in_the_layers_are_not_read_as_velocity():
-    adata = simulate(600, 200, 4, n_batches=2, batch_sd=1)
-    velocity = fit(adata, "batch", max_epochs=15).get_velocity()
-    means = velocity.groupby([adata.obs["batch"], adata.obs["label"]], observed=True).mean()
-    assert (
-        np.corrcoef(means.loc["batch_0"].to_numpy().ravel(), means.loc["batch_1"].to_numpy().ravel())[0, 1]
-        > 0.9
-    )
-
-
-def test_more_training_renews_the_steady_state():
-    model = fit(simulate_kinetics(200, 60), max_epochs=2)
-    before = model._steady_state().numpy()
-    model.train(max_epochs=5, enable_progress_bar=False)
-    assert not np.allclose(before, model._steady_state().numpy())
+    adata, rng = simulate_kinetics(600, 300, n_branches=1, depth=(2000, 1000)), np.random.default_rng(0)
+    adata.obs["batch"] = pd.Categorical(late := rng.random(600) < 0.15 + 0.7 * adata.obs["time"].to_numpy())
+    kept = np.where(late[:, None], rng.uniform(0.1, 1, 300), 1)
+    adata.layers["unspliced"] = rng.binomial(adata.to_df("unspliced").astype(int), kept).astype(np.float32)
+    model = fit(adata, "batch")
+    assert cosine_with_truth(model, model.get_velocity()) > 0.6
 
 
 def test_bad_requests_are_refused(model):
     with pytest.raises(ValueError, match="scale"):
         model.get_velocity(scale="counts")
+    with pytest.raises(ValueError, match="statistic"):
+        model.get_velocity(statistic="median")
     with pytest.raises(ValueError, match="overwrite"):
         model.annotate_velocity(key="spliced")
     with pytest.raises(RuntimeError, match="train"):
-        DeltaTopic(model.adata).get_velocity()
+        build(model.adata.copy()).get_velocity()
 
 
 def test_the_arrows_run_forward_and_the_control_sees_it(model):
@@ -143,4 +219,4 @@ def test_genes_go_by_name_and_a_missing_scvelo_is_reported(model, written, monke
         model.annotate_velocity(adata, key="ours")
     expected = model.get_velocity(adata).reindex(columns=adata.var_names, fill_value=0)
     np.testing.assert_allclose(adata.layers["ours"], expected, atol=1e-6)
-    assert adata.var["ours_genes"].tolist() == [False] + [True] * 299
+    assert adata.var["ours_genes"].tolist() == [False, *model.get_velocity_genes()["trusted"][-2::-1]]
