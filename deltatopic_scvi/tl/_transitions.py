@@ -106,9 +106,11 @@ def topic_transitions(
     # Twice the tail, since the data picked the direction.
     table.loc[pairs, "qvalue"] = stats.false_discovery_control((2 * stats.norm.sf(zscores)).clip(max=1))
     names = adata.var_names[is_gene(adata.var)][flow.genes].astype(str)
-    changes = (types[:, first] * types[:, second]).T * shares @ _velocities(flow, spliced)
+    between, velocities = (types[:, first] * types[:, second]).T * shares, _velocities(flow, spliced)
+    # A gene that peaks on the way adds to the flow, but is neither rising nor falling.
+    changes = between @ velocities / (between @ np.abs(velocities)).clip(1e-30)
     for column, sign in (("rising", 1), ("falling", -1)):
-        table.loc[pairs, column] = [_top(names, row, n_genes) for row in terms * (sign * changes > 0)]
+        table.loc[pairs, column] = [_top(names, row, n_genes) for row in terms * (sign * changes > 0.5)]
     return table.sort_values(["qvalue", "flow"], ascending=[True, False], ignore_index=True)
 
 

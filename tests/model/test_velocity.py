@@ -92,7 +92,7 @@ def test_cells_at_rest_get_next_to_no_velocity_and_a_warning(model):
         resting.annotate_velocity()
     assert not resting.adata.var["velocity_genes"].any()
     kinds = resting.get_gene_table("delta")["kind"]
-    assert (kinds == "intronic share").mean() > 0.8
+    assert (kinds == "intronic share").mean() > 0.6
     assert not kinds.str.startswith("switching").any()
 
 

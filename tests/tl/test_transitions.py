@@ -44,11 +44,13 @@ def test_the_flow_is_the_share_of_cells_that_pass_in_a_lifetime(table):
 
 
 def test_drivers_truly_rise_and_fall(adata, table):
+    right = []
     for row in table.head(4).itertuples():
         between = adata.obsm["X_topics"][:, [int(row.source[-1]), int(row.target[-1])]].prod(1)
         truth = between @ adata.to_df("true_velocity")
-        assert (truth[row.rising.split(";")] > 0).mean() >= 0.8
-        assert (truth[row.falling.split(";")] < 0).mean() >= 0.8
+        right += [*truth[row.rising.split(";")].gt(0), *truth[row.falling.split(";")].lt(0)]
+    assert len(right) > 60
+    assert np.mean(right) > 0.9
 
 
 def test_swapped_layers_reverse_every_edge(adata):
