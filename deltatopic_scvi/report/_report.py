@@ -30,6 +30,7 @@ from ._figures import DPI, convergence, png
 _SET_SIZES = (15, 500)  # smaller sets are marker lists, which only name the topics
 _MOST_PANELS = 32
 _MOST_CONDITIONS = 8  # with more, a panel of samples gets too wide
+_DRIVERS = 5
 _NO_SHARE = 1e-6
 
 
@@ -105,7 +106,7 @@ class Report:
             sample_key,
             _study(adata, condition_key, sample_key, covariates, reference),
         )
-        symbols = gene_symbols_of(adata, gene_symbols)
+        self._symbols = symbols = gene_symbols_of(adata, gene_symbols)
         self._loadings = {
             name: stored_table(adata, _keys.loadings_key(name)).rename(symbols)
             for name in stored_components(adata)
@@ -133,7 +134,29 @@ class Report:
                 groupby=self._cell_types(),
                 reference=reference,
             )
+        self.transitions = self._transitions()
+        """The table of `tl.topic_transitions`, or None without spliced and unspliced counts."""
         self.structure_png = png(pl.structure(adata, groupby=groupby))
+
+    def _transitions(self) -> pd.DataFrame | None:
+        if "delta" not in self._loadings:
+            return None
+        spliced, unspliced = self._model.count_layers
+        try:
+            return tl.topic_transitions(self._adata, spliced_layer=spliced, unspliced_layer=unspliced)
+        except ValueError:  # new data may lack a layer
+            return None
+
+    def _flows(self) -> dict[str, Any] | None:
+        if self.transitions is None:
+            return None
+        edges = self.transitions[self.transitions["qvalue"] <= self._fdr]
+        rows = edges.to_dict("records")
+        for row in rows:
+            for column in ("rising", "falling"):
+                row[column] = [self._symbols.get(gene, gene) for gene in row[column].split(";")[:_DRIVERS]]
+        graph = png(pl.topic_transitions(edges, fdr=self._fdr, palette=self._adata)) if rows else None
+        return {"rows": rows, "graph": graph}
 
     def _cell_types(self) -> str | None:
         """`groupby`, unless it describes whole samples, as the sample or the condition do."""
@@ -184,6 +207,7 @@ class Report:
             basis=basis,
             embedding=basis and png(pl.embedding(adata, basis, topics=in_use)),
             conditions=self._conditions(in_use),
+            flows=self._flows(),
             groupby=self._groupby,
             components=list(self._loadings),
             has_calls=self._has_calls,
@@ -217,7 +241,7 @@ class Report:
         adata, theta = self._adata, as_proportions(self._adata)
         arguments = self._model.registry["setup_args"]
         batch_keys = [key for key in [arguments["batch_key"]] if key is not None]
-        layers = self._model.count_layers
+        layers = [key for key in self._model.count_layers if key is None or key in adata.layers]
         summary = tl.topic_summary(
             adata, batch_keys, groupby=self._cell_types(), sample_key=self._sample_key, layers=layers
         )

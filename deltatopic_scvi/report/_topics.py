@@ -52,9 +52,13 @@ def top_calls(calls: pd.DataFrame, n_genes: int) -> dict[str, Any]:
     """The strongest raised genes, and half as many lowered ones."""
     calls = calls.assign(gene=calls.get("symbol", calls["gene"]))
     up, down = calls[calls["effect"] > 0], calls[calls["effect"] < 0]
+    if "kind" in calls:  # δ's table is in order, with the calls on few molecules last
+        strongest = up.head(n_genes), down.head(-(-n_genes // 2))
+    else:
+        strongest = up.nlargest(n_genes, "effect"), down.nsmallest(-(-n_genes // 2), "effect")
     return {
-        "up": up.nlargest(n_genes, "effect").to_dict("records"),
-        "down": down.nsmallest(-(-n_genes // 2), "effect").to_dict("records"),
+        "up": strongest[0].to_dict("records"),
+        "down": strongest[1].to_dict("records"),
         "n_up": len(up),
         "n_down": len(down),
     }

@@ -10,7 +10,6 @@ from .._genes import is_gene
 from .._inputs import as_proportions, has_counts, used_topics
 from .._keys import SPLICED, TOPICS, UNSPLICED
 from .._pooling import members
-from ..data import Cells
 from ..stats import CELLS_FOR_STATES, Flow, Levels, find_states, fit_flow, pool_states
 
 _LEAST_FLOW = 0.003
@@ -56,6 +55,8 @@ def topic_transitions(
     >>> transitions.query("qvalue <= 0.05")
     >>> dt.pl.topic_transitions(transitions)
     """
+    from ..data import Cells  # torch and scvi take seconds to import, which the other tools need not pay
+
     require_annotated(adata)
     require_count("n_genes", n_genes)
     if spliced_layer == unspliced_layer:

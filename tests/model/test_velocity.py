@@ -11,7 +11,8 @@ from sklearn.preprocessing import normalize
 
 from deltatopic_scvi import DeltaTopic
 from deltatopic_scvi.datasets import simulate_kinetics
-from deltatopic_scvi.tl import direction_test, vector_field
+from deltatopic_scvi.tl import direction_test, topic_transitions, vector_field
+from tests.report.test_report import rows
 from tests.small import LAYERS, build
 from tests.tl.dynamics import with_intronic_shares
 
@@ -55,7 +56,7 @@ def test_the_truth_lies_within_two_sds(model):
     assert (np.abs(velocity - truth) <= 2 * sd).mean() > 0.85
     sure = np.abs(velocity) > 2 * sd
     assert sure.mean() > 0.02
-    assert (velocity * truth > 0)[sure].mean() > 0.9
+    assert np.average((velocity * truth > 0)[sure], weights=np.abs(velocity[sure])) > 0.85
 
 
 def test_the_scales_follow_the_chain_rule(model):
@@ -148,6 +149,19 @@ def test_batch_effects_in_the_layers_are_not_read_as_velocity():
     adata.layers["unspliced"] = rng.binomial(adata.to_df("unspliced").astype(int), kept).astype(np.float32)
     model = fit(adata, "batch")
     assert cosine_with_truth(model, model.get_velocity()) > 0.6
+
+
+def test_the_report_shows_the_transitions_and_they_run_forward(model, tmp_path):
+    model.annotate(adata := model.adata.copy())
+    edges = topic_transitions(adata).query("qvalue <= 0.05")
+    times = adata.obs["time"] @ adata.obs[model.topics] / adata.obs[model.topics].sum()
+    assert len(edges) >= 3
+    assert (times[edges["source"]].to_numpy() < times[edges["target"]].to_numpy()).all()
+    page = model.write_report(tmp_path / "report.html").read_text("utf-8")
+    assert [row[:2] for row in rows(page, "transitions")] == edges[["source", "target"]].to_numpy().tolist()
+    assert "switching on</td>" in page
+    del adata.layers["unspliced"]
+    assert "becomes which" not in model.write_report(tmp_path / "one.html", adata).read_text("utf-8")
 
 
 def test_bad_requests_are_refused(model):

@@ -57,7 +57,8 @@ def test_genes_and_enrichment_are_the_models(tmp_path):
         expected = model.get_gene_table(component, 0.2).query("topic == 'topic_1'").set_index("gene")
         listed = rows(section(page, "topic_1"), component)
         assert sorted(row[0] for row in listed) == sorted(expected.index) != []
-        for gene, effect, qvalue in listed:
+        for gene, effect, qvalue, *kind in listed:
+            assert kind == ([expected.loc[gene, "kind"]] if component == "delta" else [])
             assert float(effect.split()[0]) == pytest.approx(expected.loc[gene, "effect"], abs=0.006)
             assert float(qvalue.lstrip("<")) == pytest.approx(expected.loc[gene, "qvalue"], abs=0.001)
     name, component, nes, *_ = rows(section(page, "topic_1"), "enrichment")[0]

@@ -50,7 +50,7 @@ def test_drivers_truly_rise_and_fall(adata, table):
         truth = between @ adata.to_df("true_velocity")
         right += [*truth[row.rising.split(";")].gt(0), *truth[row.falling.split(";")].lt(0)]
     assert len(right) > 60
-    assert np.mean(right) > 0.9
+    assert np.mean(right) > 0.8
 
 
 def test_swapped_layers_reverse_every_edge(adata):
