@@ -15,9 +15,10 @@ from ._residuals import Residuals
 from ._seeds import match_seeds
 from ._settle import measure_shares
 from ._spectrum import Axes, Spectrum
-from ._topics import Topics, find_clusters, find_topics
+from ._topics import Topics, fewer_axes, find_clusters, find_topics
 
 _HEAD_STEPS = 60
+_CLEAR_DROP = 0.65
 _MIXED_PROGRAM_ODDS = 0.5
 """Where all topics share a cell, a program that is fully on starts with a third of it."""
 
@@ -77,7 +78,17 @@ def start_at(
 
 
 def _axes(module: TopicModule, sample: Minibatch, spectrum: Spectrum, limit: int) -> Axes:
-    axes = spectrum.strongest(limit)
+    """The strongest axes. Where those left out are many and nearly as strong, they help to place the types."""
+    axes = spectrum.strongest(spectrum.n_real)
+    lengths = (axes.weights @ axes.scores.square()).sqrt()
+    if limit < len(lengths) and not (
+        0 < 2 * limit < len(lengths) and lengths[limit] > _CLEAR_DROP * lengths[limit - 1]
+    ):
+        axes = spectrum.strongest(limit)
+    return fewer_axes(_across_batches(module, sample, spectrum, axes), limit)
+
+
+def _across_batches(module: TopicModule, sample: Minibatch, spectrum: Spectrum, axes: Axes) -> Axes:
     if module.n_batches == 1 or not axes.scores.shape[1]:
         return axes
     allowed = next(iter(module.decoders.values())).without_conditions
@@ -95,10 +106,7 @@ def _seeded_topics(
     seeds = torch.zeros(main.n_features, 0) if main.seeds is None else main.seeds
     seeds = (seeds > main.inclusion_prior).to(sample.batch.device)
     for n_axes in range(min(limit - 1, spectrum.n_real), -1, -1):
-        # With room for only a few of the data's topics, each should be a type.
-        topics = find_topics(
-            _axes(module, sample, spectrum, n_axes), with_states=2 * n_axes >= spectrum.n_real
-        )
+        topics = find_topics(_axes(module, sample, spectrum, n_axes))
         matched = match_seeds(spectrum, topics, seeds, len(main.design)) if n_seeds else {}
         if (room := limit - n_seeds - (len(topics) - len(matched))) >= 0:
             break

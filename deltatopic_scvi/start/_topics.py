@@ -16,6 +16,7 @@ _NEAR, _GAPLESS = 0.5, 3.6
 within so many standard deviations of each other. The two halves of one normal cloud lie 2.7 apart."""
 _SWITCHED, _SWITCHED_SHARE = 4.0, 0.55
 """Or if a shared program parts them by so many standard deviations, and by this share of their other distance."""
+_TURNING_STEPS = 10
 _HOST_SHARE = 0.25
 """Of a state's variance in the type where it varies most."""
 _OFF_QUANTILE, _OFF_DEVIATIONS = 0.05, 1.64
@@ -51,17 +52,25 @@ class Topics:
         return torch.cat([self.types, self.programs.clamp(0, 1) * (self.types @ self.hosts)], 1)
 
 
-def find_topics(axes: Axes, *, with_states: bool) -> Topics:
-    """One topic more than there are axes.
+def fewer_axes(axes: Axes, limit: int) -> Axes:
+    """At most so many, turned toward the clusters that all of them show."""
+    if not 0 < limit < axes.scores.shape[1]:
+        return axes
+    centres, labels = cluster(axes.scores[:, :limit], axes.weights)
+    centres = k_means(
+        axes.scores, means(axes.scores, members(labels, len(centres), centres)), _TURNING_STEPS
+    )[0]
+    return axes.rotated(principal(centres - centres.mean(0))[1][:, :limit])
 
-    `with_states`, clusters that have no gap between them are one type, and what differs within it is a program.
-    """
+
+def find_topics(axes: Axes) -> Topics:
+    """One topic more than there are axes. Clusters with no gap between them are one type, with programs for its states."""
     if not axes.scores.shape[1]:
         return Topics.of_types(with_constant(axes.scores))
     modules = axes.rotated(sparse_rotation(axes.loadings))
     is_shared, identity = are_shared(modules), torch.eye(axes.scores.shape[1]).to(axes.scores)
     shared, rest = modules.rotated(identity[:, is_shared]), modules.rotated(identity[:, ~is_shared])
-    labels = _joined(rest, shared.scores, cluster(rest.scores, rest.weights)[1], with_states=with_states)
+    labels = _joined(rest, shared.scores, cluster(rest.scores, rest.weights)[1])
     shares = members(labels, int(labels.max()) + 1, rest.scores)
     enough = shares.sum(0) >= min(LEAST_CELLS, len(labels) / shares.shape[1] / 2)
     centres, labels = k_means(rest.scores, means(rest.scores, shares[:, enough]), 2)
@@ -87,7 +96,7 @@ def find_clusters(axes: Axes) -> Topics:
     return Topics.of_types(shares[:, shares.sum(0) > 0])
 
 
-def _joined(axes: Axes, shared: torch.Tensor, labels: torch.Tensor, *, with_states: bool) -> torch.Tensor:
+def _joined(axes: Axes, shared: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     """The labels, after joining the clusters that are one type, the closest pair first."""
     points = axes.scores
     while True:
@@ -114,9 +123,7 @@ def _joined(axes: Axes, shared: torch.Tensor, labels: torch.Tensor, *, with_stat
         switched = (2 * steps > _SWITCHED * (scatters[:, None] + scatters)) & (
             steps > _SWITCHED_SHARE * distances[:, :, None]
         )
-        alike = (switched.any(2) | ((nearness < _NEAR) & (gaps < _GAPLESS) & with_states)).fill_diagonal_(
-            False
-        )
+        alike = (switched.any(2) | ((nearness < _NEAR) & (gaps < _GAPLESS))).fill_diagonal_(False)
         if not alike.any():
             return labels
         kept, gone = divmod(int(torch.where(alike, nearness * gaps, torch.inf).argmin()), len(kinds))
