@@ -15,6 +15,8 @@ from ..stats import q_values, top_genes
 from ._base import TopicModel
 from ._prior import InclusionPrior, as_kept, seeds_from
 
+_OWN_ERROR_SHARE = 0.1
+"""Sure calls would otherwise pay for rows that are most likely false. At 5%, a listed loading is more likely on than off."""
 _DIRECTIONS = {"up": 1, "down": -1, "both": 0}
 
 
@@ -213,7 +215,9 @@ class SparseTopicModel(TopicModel):
         # The rate is held among the rows that were asked for.
         wanted = (effect * _DIRECTIONS[direction] >= 0) & (np.abs(effect) >= min_effect)
         columns["qvalue"] = np.full(effect.shape, np.inf)
-        columns["qvalue"][wanted] = q_values(columns["pip"][wanted])
+        columns["qvalue"][wanted] = np.maximum(
+            q_values(calls.pip.numpy()[wanted]), (1 - calls.pip.numpy()[wanted]) * _OWN_ERROR_SHARE
+        )
         counts = self._results().counts.get(self.registration.layer(None, modality))
         unknown = np.broadcast_to(np.float32("nan"), effect.shape)
         columns["expression"] = unknown if counts is None else counts.mean.numpy()
