@@ -9,7 +9,15 @@ import pandas as pd
 from .._checks import require_choice, require_positive
 from .._keys import loadings_key
 from ..data import Data
-from ..nn import DEFAULT_INCLUSION_PRIOR, DEFAULT_PROPORTION_PRIOR, Modality, SparseDecoder, SpikeSlab
+from ..nn import (
+    DEFAULT_INCLUSION_PRIOR,
+    DEFAULT_PROPORTION_PRIOR,
+    MOST_PANEL_FEATURES,
+    PANEL,
+    Modality,
+    SparseDecoder,
+    SpikeSlab,
+)
 from ..posterior import GeneCalls
 from ..stats import q_values, top_genes
 from ._base import TopicModel
@@ -67,9 +75,11 @@ class SparseTopicModel(TopicModel):
         require_positive("inclusion_prior", inclusion_prior, at_most=1)
         for name in known.modalities:
             is_main = name == known.modalities[0]
+            is_panel = not is_main and len(known.features(name)) <= MOST_PANEL_FEATURES
             modalities[name] = Modality(
                 len(known.features(name)),
                 self._design if is_main and self._design else dict.fromkeys(known.layers_of(name), ("beta",)),
+                likelihood=PANEL if is_panel else Modality.likelihood,
                 shared_bias=shared_bias,
                 inclusion_prior=float(inclusion_prior),
                 seeds=seeds if is_main else None,

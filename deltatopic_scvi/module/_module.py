@@ -14,6 +14,7 @@ from torch.nn.functional import one_hot
 from ..data import Minibatch
 from ..kernels import to_device
 from ..nn import DECODERS, Decoder, Encoder, NoisyDecoder, Spec, TypedModuleDict, Weights, proportion_prior
+from ._anchors import toward_anchors
 from ._refine import minimise
 
 _LARGEST_FIRST_VARIANCE = 4.0
@@ -188,7 +189,8 @@ class TopicModule(BaseModuleClass):
             return -prior.detach() - sum(by_layer.values()), -slope
 
         with self.frozen():
-            return minimise(negative_log_posterior, z, sd.square().clamp_max(_LARGEST_FIRST_VARIANCE)), sd
+            z = minimise(negative_log_posterior, z, sd.square().clamp_max(_LARGEST_FIRST_VARIANCE))
+        return (toward_anchors(self, cells, weights, z) if len(self.decoders) > 1 else z), sd
 
     @contextmanager
     def frozen(self, part: torch.nn.Module | None = None) -> Iterator[None]:

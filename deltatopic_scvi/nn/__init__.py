@@ -3,6 +3,7 @@
 from ._decoder import Decoder, Estimates, Weights
 from ._encoder import Branch, Encoder
 from ._noisy_decoder import NoisyDecoder
+from ._panel_decoder import MOST_PANEL_FEATURES, PANEL, PanelDecoder
 from ._proportion_priors import (
     DEFAULT_PROPORTION_PRIOR,
     PROPORTION_PRIORS,
@@ -15,7 +16,11 @@ from ._spec import DEFAULT_INCLUSION_PRIOR, MAX_TOPICS, Modality, Spec
 from ._spike_slab import SpikeSlab
 from ._typed_dict import TypedModuleDict
 
-DECODERS: dict[str, type[Decoder]] = {"dirichlet-multinomial": SparseDecoder, "gamma-poisson": NoisyDecoder}
+DECODERS: dict[str, type[Decoder]] = {
+    "dirichlet-multinomial": SparseDecoder,
+    "gamma-poisson": NoisyDecoder,
+    PANEL: PanelDecoder,
+}
 """By `Modality.likelihood`."""
 
 __all__ = [
@@ -23,6 +28,8 @@ __all__ = [
     "DEFAULT_INCLUSION_PRIOR",
     "DEFAULT_PROPORTION_PRIOR",
     "MAX_TOPICS",
+    "MOST_PANEL_FEATURES",
+    "PANEL",
     "PROPORTION_PRIORS",
     "Branch",
     "Decoder",

@@ -15,6 +15,7 @@ from ._typed_dict import TypedModuleDict
 
 _MAX_LOG_SD = 2.0
 _WIDTH_STEP = 64
+_ANCHORS = 2048
 _RIDGE = 0.01
 """As a share of the features' mean variance, in the regression of missing layers on the others."""
 
@@ -55,10 +56,12 @@ class Encoder(nn.Module):
     nothing unfamiliar, and training pays nothing for it.
     """
 
-    topic_axes: ClassVar = dict.fromkeys(("linear.weight", "linear.bias", "output.weight"), (0,))
+    topic_axes: ClassVar = dict.fromkeys(("linear.weight", "linear.bias", "output.weight", "anchors"), (0,))
 
     covariance: torch.Tensor
     """Of the branches' features, among cells that have every layer."""
+    anchors: torch.Tensor
+    """With several modalities, topics x cells: the mixtures of some training cells, and zeros in the spare columns."""
 
     def __init__(self, spec: Spec, n_topics: int, width: int | None = None) -> None:
         super().__init__()
@@ -68,6 +71,8 @@ class Encoder(nn.Module):
         )
         n_features = self.width * len(self.branches)
         self.register_buffer("covariance", torch.zeros(n_features, n_features))
+        if len(spec.modalities) > 1:
+            self.register_buffer("anchors", torch.zeros(n_topics, _ANCHORS))
         self.batch_shifts = nn.Parameter(torch.zeros(spec.n_batches, n_features))
         self.covariate_shifts = nn.Parameter(
             torch.zeros(spec.n_covariates, n_features), spec.n_covariates > 0

@@ -9,13 +9,14 @@ from pyro.distributions import DirichletMultinomial, Distribution
 from scipy.optimize import minimize_scalar
 
 from ..data import Minibatch
-from ..kernels import SparseCounts, dirichlet_multinomial, log_rates
+from ..kernels import SparseCounts, dirichlet_multinomial, log_rates, project
 from ._decoder import ALL, Decoder, Estimates, Weights
 from ._spec import Modality, Spec
 from ._spike_slab import SpikeSlab
 from ._typed_dict import TypedModuleDict
 
 _LOG_CONCENTRATIONS = (3.0, 15.0)
+_FEATURES_AT_ONCE = 512
 
 
 class SparseDecoder(Decoder):
@@ -51,6 +52,30 @@ class SparseDecoder(Decoder):
         factors = self.with_covariates(layer, cells, theta, weights[layer])
         bias = self.layer_bias(layer, cells.measured[layer])
         return dirichlet_multinomial(cells.counts[layer], *factors, bias, cells.batch)
+
+    def compare(self, layer: str, cells: Minibatch, thetas: torch.Tensor, weights: Weights) -> torch.Tensor:
+        """Cells x `thetas`: about each one's log-likelihood, but for a constant per cell.
+
+        It is the multinomial's, less the share of the molecules that overdispersion makes redundant.
+        """
+        counts, loadings = cells.counts[layer], weights[layer]
+        kinds, kind_of = (
+            torch.cat([cells.batch[:, None], cells.covariates], 1).cpu().unique(dim=0, return_inverse=True)
+        )
+        kinds = kinds.to(loadings)
+        baselines = self.baselines(layer, kinds[:, 0].long(), kinds[:, 1:]).exp() * cells.measured[layer]
+        parts = zip(baselines.split(_FEATURES_AT_ONCE, 1), loadings.split(_FEATURES_AT_ONCE), strict=True)
+        sums = reduce(torch.add, (base @ (part @ thetas.T).exp_() for base, part in parts))
+        sums, totals = sums[kind_of.to(sums.device)] + 1e-30, counts.totals[:, None]
+        gains = project(counts, counts.values, torch.zeros_like(loadings[:, 0]), loadings) @ thetas.T
+        concentration = sums.mean(1, True)
+        return (gains - totals * sums.log()) * (concentration + 1) / (concentration + totals)
+
+    def baselines(self, layer: str, batch: torch.Tensor, covariates: torch.Tensor) -> torch.Tensor:
+        """Cells x features: the log rates without any topic."""
+        return (
+            self.layer_bias(layer)[batch] + covariates @ self.covariate_weights[:, self.layers.index(layer)]
+        )
 
     def rates(
         self,
@@ -102,6 +127,9 @@ class SparseDecoder(Decoder):
             precision = precision + precisions[layer]
         self.loadings[components[0]].start_from(change, precision)
         self.set_nuisance(estimates)
+        self._start_noise(estimates, cells, theta)
+
+    def _start_noise(self, estimates: dict[str, Estimates], cells: Minibatch, theta: torch.Tensor) -> None:
         weights, concentrated = self.weights()[0], {}
         for layer in self.layers:
             bias, factors = estimates[layer].bias, self.with_covariates(layer, cells, theta, weights[layer])

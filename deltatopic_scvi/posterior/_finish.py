@@ -6,7 +6,7 @@ import torch
 from .._keys import SPLICED, UNSPLICED
 from .._pooling import pool
 from ..data import Cells, Rows
-from ..module import TopicModule
+from ..module import TopicModule, set_anchors
 from ..nn import NoisyDecoder, SparseDecoder
 from ._calls import call_genes
 from ._noise_fit import settle_noise
@@ -23,6 +23,7 @@ def finish(module: TopicModule, cells: Cells, train_rows: Rows) -> Results:
     """Work out each modality's results from the counts. This settles the module's dispersions, if it has any."""
     sample = cells.read(cells.sample(train_rows, _SAMPLE_CELLS, np.random.default_rng(0)))
     module.encoder.relate_layers(sample.to(module.device))
+    set_anchors(module, sample)
     results, rows = Results(), cells.sample(cells.rows(), _MOST_CELLS, np.random.default_rng(0))
     reach, results.counts = count_by_topic(module, cells, rows)
     for modality, decoder in module.decoders.items():

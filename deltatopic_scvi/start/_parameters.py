@@ -13,7 +13,7 @@ from ..nn import activity_logits
 from ._algebra import least_squares, with_constant
 from ._clusters import members
 from ._estimates import estimate
-from ._spectrum import Spectrum
+from ._spectrum import Basis
 from ._topics import Topics
 
 _CELLS_FOR_NOISE = 256
@@ -40,23 +40,18 @@ def start_decoders(module: TopicModule, sample: Minibatch, topics: Topics) -> No
 
 
 @torch.no_grad()
-def start_branches(module: TopicModule, sample: Minibatch, spectrum: Spectrum) -> None:
+def start_branches(module: TopicModule, sample: Minibatch, bases: dict[str, Basis]) -> None:
     """Give the encoder's branches the principal axes, and learn how one layer predicts another."""
-    matrix, encoder = spectrum.matrix, module.encoder
-    spread = spectrum.lengths / len(sample) ** 0.5
-    spread = spread.clamp_min(1e-2 * spread.max() + 1e-3)
-    for (layer, block), axes in zip(
-        matrix.blocks.items(), spectrum.loadings.split(matrix.widths), strict=True
-    ):
-        branch, counts = encoder.branches[layer], block.counts
-        branch.depth.copy_(
-            torch.where(block.seen > 0, counts.totals, torch.nan).nanquantile(0.5).nan_to_num(1.0)
-        )
-        sums = sum_by_gene(counts, log_normalise(counts, branch.depth), block.seen[:, None])
-        branch.centre.copy_(sums[:, 0] / block.seen.sum().clamp_min(1))
-        branch.table.copy_(axes * block.scales[:, None])
+    encoder = module.encoder
+    for layer, (table, spread) in bases.items():
+        branch, counts = encoder.branches[layer], sample.counts[layer]
+        seen, spread = (counts.totals > 0).to(table), spread.clamp_min(1e-2 * spread.max() + 1e-3)
+        branch.depth.copy_(torch.where(seen > 0, counts.totals, torch.nan).nanquantile(0.5).nan_to_num(1.0))
+        sums = sum_by_gene(counts, log_normalise(counts, branch.depth), seen[:, None])
+        branch.centre.copy_(sums[:, 0] / seen.sum().clamp_min(1))
+        branch.table[:, : len(spread)] = table
         # Weak components are boosted only halfway, since they are noisy.
-        branch.gain.copy_((spread * spread[: max(module.n_topics - 1, 1)].mean()).rsqrt())
+        branch.gain[: len(spread)] = (spread * spread[: max(module.n_topics - 1, 1)].mean()).rsqrt()
     encoder.relate_layers(sample)
 
 

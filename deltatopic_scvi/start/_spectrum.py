@@ -1,6 +1,7 @@
 """The directions in which cells differ by more than noise. Their number sets the number of topics."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -8,7 +9,7 @@ from ..data import Minibatch
 from ._algebra import inverse_lengths, least_squares, orthonormal, principal
 from ._standardised import Standardised
 
-_WIDTH_STEP = 64
+WIDTH_STEP = 64
 """Axes are sought this many at a time, which is what the sparse products take in one pass."""
 _SPARE_AXES = 8
 """The last axes of a randomised SVD converge slowly."""
@@ -41,6 +42,15 @@ class Axes:
         )
 
 
+class Basis(NamedTuple):
+    """What a branch of the encoder reads a layer by."""
+
+    table: torch.Tensor
+    """Features x axes, for the log-normalised counts."""
+    spread: torch.Tensor
+    """Each axis's standard deviation."""
+
+
 class Spectrum:
     """A randomised SVD of the standardised counts, wide enough for `limit` axes or all that the data holds.
 
@@ -48,9 +58,18 @@ class Spectrum:
     """
 
     def __init__(
-        self, cells: Minibatch, nuisance: torch.Tensor, limit: int, generator: torch.Generator
+        self,
+        cells: Minibatch,
+        nuisance: torch.Tensor,
+        limit: int,
+        generator: torch.Generator,
+        damping: float = 1.0,
     ) -> None:
-        self.matrix, self._nuisance, width = Standardised(cells, nuisance), nuisance, _WIDTH_STEP
+        self.matrix, self._nuisance, width = (
+            Standardised(cells, nuisance, damping=damping),
+            nuisance,
+            WIDTH_STEP,
+        )
         while True:
             self._decompose(width, generator)
             n_above = self._count_above_noise()
@@ -124,6 +143,12 @@ class Spectrum:
     def nuisance_effects(self, axes: Axes) -> torch.Tensor:
         """Nuisance columns x axes: what was regressed out of the scores."""
         return least_squares(self._nuisance * self.matrix.weights, self.matrix.times(axes.loadings))
+
+    def bases(self) -> dict[str, Basis]:
+        """For each layer, all the axes that were sought, real or not."""
+        blocks, spread = self.matrix.blocks, self.lengths / len(self._by_cell) ** 0.5
+        parts = zip(blocks.items(), self.loadings.split(self.matrix.widths), strict=True)
+        return {layer: Basis(axes * block.scales[:, None], spread) for (layer, block), axes in parts}
 
 
 def _turn_to_principal(matrix: Standardised, by_cell: torch.Tensor) -> tuple[torch.Tensor, ...]:

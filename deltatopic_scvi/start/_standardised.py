@@ -46,6 +46,8 @@ class Standardised:
         Cells x columns, such as batches, that `residual` regresses out.
     like
         For the counts over their cell's size, without a logarithm, with each gene weighted as in that matrix.
+    damping
+        How much of the usual damping the sparsest genes get, from 0 to 1.
     """
 
     variances: torch.Tensor
@@ -53,7 +55,14 @@ class Standardised:
     weights: torch.Tensor
     """Cells x 1: what each cell's row is multiplied by."""
 
-    def __init__(self, cells: Minibatch, nuisance: torch.Tensor, like: "Standardised | None" = None) -> None:
+    def __init__(
+        self,
+        cells: Minibatch,
+        nuisance: torch.Tensor,
+        like: "Standardised | None" = None,
+        damping: float = 1.0,
+    ) -> None:
+        self._floor_share = damping * _FLOOR_SHARE
         self.blocks = {name: _block(counts, logarithm=like is None) for name, counts in cells.counts.items()}
         self.widths = [counts.n_genes for counts in cells.counts.values()]
         self._balance([None] * len(self.widths) if like is None else list(like.variances.split(self.widths)))
@@ -69,7 +78,9 @@ class Standardised:
                 total, n_seen = (precisions @ block.seen).clamp_min(1e-12), block.seen.sum().clamp_min(1)
                 block.centre = block.by_gene(block.values, precisions) / total
                 spread = (block.by_gene(square, precisions) - total * block.centre.square()).relu() / n_seen
-                floor = _FLOOR_CELLS / n_seen + _FLOOR_SHARE * spread.square().sum() / (spread.sum() + 1e-12)
+                floor = _FLOOR_CELLS / n_seen + self._floor_share * spread.square().sum() / (
+                    spread.sum() + 1e-12
+                )
                 factors = 1 / (spread + floor) if target is None else target / (spread + 1e-9)
                 block.scales = factors.sqrt()
                 variances.append(spread * factors * (block.seen.mean() if target is None else 1))

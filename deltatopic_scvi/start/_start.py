@@ -10,6 +10,7 @@ from ..module import TopicModule
 from ._algebra import with_constant
 from ._batches import across_batches
 from ._clusters import members
+from ._joint import JointSpectrum
 from ._parameters import start_branches, start_decoders, start_head
 from ._residuals import Residuals
 from ._seeds import match_seeds
@@ -57,7 +58,10 @@ def spectrum_of(module: TopicModule, sample: Minibatch, n_axes: int, generator: 
     """Of what batches and covariates leave, where a condition that whole batches have is not theirs to take."""
     batches = members(sample.batch, module.n_batches, sample.covariates)
     batches = next(iter(module.decoders.values())).without_conditions(batches.T).T
-    return Spectrum(sample, with_constant(torch.cat([batches, sample.covariates], 1)), n_axes, generator)
+    nuisance, modalities = with_constant(torch.cat([batches, sample.covariates], 1)), module.spec.modalities
+    if len(modalities) > 1:
+        return JointSpectrum(sample, modalities, nuisance, n_axes, generator)
+    return Spectrum(sample, nuisance, n_axes, generator)
 
 
 def start_at(
@@ -70,9 +74,10 @@ def start_at(
     generator: torch.Generator,
 ) -> None:
     """Build the module afresh for these topics, which go in `columns` of the results."""
-    module.resize(len(topics), columns, len(spectrum.lengths))
+    bases = spectrum.bases()
+    module.resize(len(topics), columns, max(len(basis.spread) for basis in bases.values()))
     start_decoders(module, sample, topics)
-    start_branches(module, sample, spectrum)
+    start_branches(module, sample, bases)
     if module.amortised:
         start_head(module, sample, topics, n_head_steps, generator)
 
