@@ -118,10 +118,10 @@ def embedding_key(adata: AnnData, basis: str | None) -> str | None:
 
 
 def as_groups(groupby: Labels, data: Proportions, cells: pd.Index) -> pd.Categorical:
-    """One label a cell, in the categories' own order, with unlabelled cells last as "NA"."""
+    """One label per cell, in the categories' own order, with unlabelled cells last as "NA"."""
     if isinstance(groupby, str):
         if not isinstance(data, AnnData):
-            raise TypeError("Without an AnnData, `groupby` must be the labels themselves, one a cell.")
+            raise TypeError("Without an AnnData, `groupby` must be the labels themselves, one per cell.")
         groupby = require_column(data.obs, groupby, "obs")
     if isinstance(groupby, pd.Series) and not groupby.index.equals(cells):
         unnamed = isinstance(cells, pd.RangeIndex) or isinstance(groupby.index, pd.RangeIndex)

@@ -11,16 +11,16 @@ from .._checks import some
 
 
 def numeric_table(table: pd.DataFrame | np.ndarray, what: str) -> pd.DataFrame:
-    """Finite floats, with one named column a topic."""
+    """Finite floats, with one named column per topic."""
     if not isinstance(table, pd.DataFrame):
         if np.ndim(table) != 2:
-            raise ValueError(f"The {what} must be an annotated AnnData, or a matrix with one column a topic.")
+            raise ValueError(f"The {what} must be an annotated AnnData, or a matrix with one column per topic.")
         table = pd.DataFrame(table, columns=_keys.topic_names(np.shape(table)[1]))
     if table.empty:
         raise ValueError(f"The {what} are empty: their shape is {table.shape}.")
     if text := [name for name, dtype in table.dtypes.items() if not pd.api.types.is_numeric_dtype(dtype)]:
         raise ValueError(
-            f"The {what} must hold one numeric column a topic, but {some(text)} is not numeric. "
+            f"The {what} must hold one numeric column per topic, but {some(text)} is not numeric. "
             "If it holds the row names, read the file with `index_col=0`."
         )
     if table.columns.has_duplicates:

@@ -47,7 +47,7 @@ def simulate(
     seed
         Fixes the result. The loadings and biases don't depend on `n_cells` or `first_cell`.
     depth
-        Mean molecules a cell in each layer, or a (spliced, unspliced) pair. By default `n_genes`, as in
+        Mean molecules per cell in each layer, or a (spliced, unspliced) pair. By default `n_genes`, as in
         the paper.
     depth_sd
         Standard deviation of the cells' log size factors, which both layers share.
@@ -61,7 +61,7 @@ def simulate(
         With several batches, cells fall into them at random, and each batch shifts each gene in each layer
         by a normal offset with this standard deviation.
     topic_sizes
-        Relative numbers of cells, one value a topic. Equal by default.
+        Relative numbers of cells, one value per topic. Equal by default.
     concentration
         The sum of θ's Dirichlet parameters. At the default the major topic is nearly always the largest;
         at the paper's 1 it is not in about 7% of cells.
@@ -92,7 +92,7 @@ def simulate(
             min(n_cells, n_genes, n_topics, n_batches) >= 1
         ),
         "depth must be a positive number or a (spliced, unspliced) pair of them": _positive(depths, (), (2,)),
-        "topic_sizes must hold one positive number a topic": _positive(sizes, (n_topics,)),
+        "topic_sizes must hold one positive number per topic": _positive(sizes, (n_topics,)),
         "concentration must be positive": _positive(np.asarray(concentration), ()),
         "dispersion must be a positive number or a genes x topics array of them": (
             phi is None or _positive(phi, (), (n_genes, n_topics))

@@ -87,7 +87,7 @@ def differential_expression(
 
     Returns
     -------
-    One row a gene and comparison, with scvi's columns.
+    One row per gene and comparison, with scvi's columns.
     """
     if kwargs.pop("weights", None) not in (None, "uniform") or kwargs.pop("filter_outlier_cells", False):
         raise NotImplementedError(

@@ -51,13 +51,14 @@ def attach_layers(
     Parameters
     ----------
     adata
-        Gains the layers `spliced`, `unspliced` and, if the source has it, `ambiguous`. Cells and genes
-        that the source lacks get zeros, and False in the `layers_attached` column of `obs` and `var`.
+        Gains `layers["spliced"]`, `layers["unspliced"]` and, if the source has it, `layers["ambiguous"]`. Cells and
+        genes that the source lacks get zeros, and False in `obs["layers_attached"]` or `var["layers_attached"]`.
     source
         An AnnData with those layers, or whatever `read_counts` takes.
     sample_key
         The column of `adata.obs` that names each cell's sample. By default samples are told apart by
-        what surrounds the barcode, and paired with the source's by the barcodes that they share.
+        what surrounds the barcode, and paired with the source's by the barcodes that they share: at least a
+        fifth of the smaller one's. Equal names decide between candidates.
     overwrite
         Replace layers that `adata` already has, such as ones that scVelo has normalised.
     **read_options

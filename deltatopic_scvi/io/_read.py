@@ -83,6 +83,25 @@ def read_counts(
     An h5ad or zarr keeps its `X` and annotations, unless its only counts are in `raw`, which then takes the
     place of `X`. An h5mu, or a call with `modalities`, gives a MuData.
 
+    Notes
+    -----
+    - **Names.** A repeated symbol becomes `symbol_id`, and several genomes lie side by side. A loom's
+      `sample:BARCODEx` becomes `BARCODE`, and the original stays in `obs["CellID"]`. A loom that combines samples,
+      and kb's `--batch-barcodes` output, are named as several samples are.
+    - **Ambiguous counts** have no layer of their own once they are added, so they can't be counted twice. velocyto
+      and STARsolo keep the word for reads that are exonic in one isoform and intronic in another.
+    - **Looms.** Seurat's `counts` layer becomes `X`, and `scale.data` is left out. Smart-seq2's `spanning` layer is
+      added to `unspliced`.
+    - **h5ad and zarr.** In kb's, `X` is the sum of the layers. When `raw` takes the place of `X`, the old `X` becomes
+      `layers["normalized"]`, or is left out with the other layers if it has fewer genes. Columns that anndata can
+      read but not write are mended.
+    - **Hashtags** that Cell Ranger marks as "Antibody Capture" are part of `protein`. Drop them before fitting it.
+    - **Text tables** may have tabs, commas, semicolons or spaces, a title, or R's short header. Rows and columns of
+      text, featureCounts' `Chr` to `Length`, htseq's `__no_feature` and cells' totals go to `obs` or `var`, and ERCC
+      spike-ins to `obsm["spike_in"]`. All other numbers are taken for counts. A blank or `NA` among them is refused.
+    - **Samples** that are empty, or lack a layer of counts that the others have, are refused.
+    - **A dense zarr** stores no chunk of zeros, so a lost chunk shows only where counts run up to the gap.
+
     Examples
     --------
     >>> adata = read_counts("pbmc/outs")

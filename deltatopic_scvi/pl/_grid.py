@@ -1,4 +1,4 @@
-"""The frame of every plot with one column a topic."""
+"""The frame of every plot with one column per topic."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -54,7 +54,7 @@ def top_genes(
     component
         The component that picks the genes and is drawn first. By default the first one.
     n_genes
-        Genes a topic; by default up to 10, and about 64 in all. A gene is drawn once, and a zero never.
+        Genes per topic; by default up to 10, and about 64 in all. A gene is drawn once, and a zero never.
     direction
         Pick the highest loadings, the lowest, or the largest of either sign.
     topics

@@ -38,7 +38,7 @@ def structure(
     adata
         An annotated AnnData, or cells x topics proportions as a DataFrame or an array.
     groupby
-        A column of `obs`, or one label a cell. Groups follow the order of the categories. Their widths
+        A column of `obs`, or one label per cell. Groups follow the order of the categories. Their widths
         follow their sizes, but a rare group is widened until its label fits.
     topics
         The topics to colour, from the bottom up; by default those in use. The rest are pooled in grey.

@@ -43,7 +43,9 @@ def gsea(
     loadings
         Genes x topics, one ranking as a Series, or an annotated AnnData. Its genes are the background.
     gene_sets
-        The path of a GMT file, a dict of gene lists, or a table with `source` and `target` columns.
+        A GMT file, MSigDB's or Spectra's JSON, a dict of gene lists, or a table with `source` and `target` (or
+        `geneset` and `genesymbol`). Letter case and Ensembl versions are ignored, with a warning, if that matches over
+        a tenth more genes. Where the loadings repeat a name, each topic keeps its strongest value.
     component
         Which loadings of an AnnData to use, such as `"delta"`.
     expression
@@ -56,7 +58,7 @@ def gsea(
 
     Returns
     -------
-    One row a topic and set, each topic's best first: `topic`, `gene_set`, `size`, `es` (positive at the
+    One row per topic and set, each topic's best first: `topic`, `gene_set`, `size`, `es` (positive at the
     high end), `nes`, `pvalue` (down to 1e-50), `qvalue` (FDR over the whole table) and `leading_edge`.
     An empty topic isn't tested: its scores are 0, and its p- and q-values 1.
 

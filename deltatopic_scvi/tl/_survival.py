@@ -27,9 +27,13 @@ class SurvivalResult:
     Attributes
     ----------
     cohorts
-        One row a cohort and topic: the Cox model, the log-rank test, and the samples and genes used.
+        One row per cohort and topic. The samples: `n`, `events`, `n_dropped`. The Cox model: `log_hr`, `se`, `z`,
+        `pvalue`, `hazard_ratio`. The log-rank test: `logrank_chisq`, `logrank_pvalue`. The shared genes: `n_genes`,
+        and `overlap`, their share of the topic's absolute weight.
     meta
-        One row a topic: fixed effect, random effects (`dl_*`), heterogeneity, and FDR over topics.
+        One row per topic: `n_cohorts`; the fixed effect's `log_hr`, `se`, `z`, `pvalue`, `hazard_ratio` and `qvalue`
+        (FDR over topics); the same with `dl_` for DerSimonian-Laird random effects; and `q_statistic`,
+        `heterogeneity_pvalue`, `i2` and `dl_tau2`.
     outcomes
         `time` and `event` of the samples used, indexed by cohort and sample.
     scores
@@ -120,7 +124,23 @@ def survival(
 
     Returns
     -------
-    The tables by cohort and pooled. An empty topic isn't tested, and has NaN in them.
+    The tables by cohort and pooled. An empty topic isn't tested, and has NaN in them. So has a topic in a cohort where
+    it is constant, has under 5% of its weight, or separates the outcomes completely.
+
+    Notes
+    -----
+    - Genes are matched as in :func:`gsea`. Repeated probes are averaged, and a missing value is the gene's mean.
+    - Expression counts as linear if a value passes 40 or, in non-negative data, ten times the 90th percentile of
+      the positive values.
+    - A status such as `[Discrepancy]` or `unknown` is missing. A column named like `censored` needs `event_value`.
+    - Numeric covariates are linear terms, and others get one term per level. The log-rank test ignores them.
+    - A Kaplan-Meier plot of all cohorts together needs one unit of time, and is refused where mean follow-up differs
+      over sixfold.
+
+    Examples
+    --------
+    >>> result = dt.tl.survival(model.get_loadings(), {"TCGA": tcga, "ICGC": icgc}, covariates=["age"])
+    >>> result.meta.sort_values("pvalue")
     """
     weights = as_loadings(loadings, component)
     if isinstance(cohorts, AnnData):

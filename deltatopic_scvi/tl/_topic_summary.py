@@ -1,4 +1,4 @@
-"""One row a topic: how much it is used, what it resembles, and what it follows."""
+"""One row per topic: how much it is used, what it resembles, and what it follows."""
 
 import warnings
 from collections.abc import Sequence
