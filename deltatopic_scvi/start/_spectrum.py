@@ -1,5 +1,6 @@
 """The directions in which cells differ by more than noise. Their number sets the number of topics."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ WIDTH_STEP = 64
 """Axes are sought this many at a time, which is what the sparse products take in one pass."""
 _SPARE_AXES = 8
 """The last axes of a randomised SVD converge slowly."""
+_CLEAR_DROP = 0.65
 _POWER_ITERATIONS = 5
 _EDGE_MARGIN, _EDGE_SCATTERS = 1.005, 3.0
 """An axis is real beyond this multiple of the noise edge, plus so many times the edge's own scatter."""
@@ -56,6 +58,8 @@ class Spectrum:
 
     `nuisance` is cells x columns, with a constant among them, and no axis follows it.
     """
+
+    _strengths: Sequence[float] = ()
 
     def __init__(
         self,
@@ -119,7 +123,13 @@ class Spectrum:
             _edge_without(loadings * lengths, linear.variances, len(by_cell)),
         )
         n_real = int((lengths > min(_LINEAR_MARGINS[0] * edges[0], _LINEAR_MARGINS[1] * edges[1])).sum())
+        self._strengths = lengths[:n_real].tolist()
         return self.above_noise @ least_squares(reweighted, by_cell[:, :n_real])
+
+    def goes_on_after(self, limit: int) -> bool:
+        """Whether most real axes come after so many, and without a clear drop in strength."""
+        strengths = self._strengths
+        return 0 < 2 * limit < len(strengths) and strengths[limit] > _CLEAR_DROP * strengths[limit - 1]
 
     def add_axes(self, directions: torch.Tensor) -> None:
         """Put features x axes directions in the place of the weakest `loadings`, which are noise."""

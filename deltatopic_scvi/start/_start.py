@@ -19,7 +19,6 @@ from ._spectrum import Axes, Spectrum
 from ._topics import Topics, fewer_axes, find_clusters, find_topics
 
 _HEAD_STEPS = 60
-_CLEAR_DROP = 0.65
 _MIXED_PROGRAM_ODDS = 0.5
 """Where all topics share a cell, a program that is fully on starts with a third of it."""
 
@@ -84,12 +83,7 @@ def start_at(
 
 def _axes(module: TopicModule, sample: Minibatch, spectrum: Spectrum, limit: int) -> Axes:
     """The strongest axes. Where those left out are many and nearly as strong, they help to place the types."""
-    axes = spectrum.strongest(spectrum.n_real)
-    lengths = (axes.weights @ axes.scores.square()).sqrt()
-    if limit < len(lengths) and not (
-        0 < 2 * limit < len(lengths) and lengths[limit] > _CLEAR_DROP * lengths[limit - 1]
-    ):
-        axes = spectrum.strongest(limit)
+    axes = spectrum.strongest(spectrum.n_real if spectrum.goes_on_after(limit) else limit)
     return fewer_axes(_across_batches(module, sample, spectrum, axes), limit)
 
 
