@@ -42,7 +42,8 @@ def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 def require_annotated(adata: Any) -> None:
     """Raise if a model or a table stands where the AnnData that it annotated should."""
     if not isinstance(adata, AnnData):
-        raise TypeError(f"`adata` must be an annotated AnnData, not a {type(adata).__name__}.")
+        cure = " Pass one modality, such as `mdata['rna']`." * hasattr(adata, "mod")
+        raise TypeError(f"`adata` must be an annotated AnnData, not a {type(adata).__name__}.{cure}")
 
 
 def require_column(table: pd.DataFrame, key: str, where: str, error: type[Exception] = KeyError) -> pd.Series:

@@ -6,12 +6,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from mudata import MuData
 
 from .. import _keys
 from .._checks import require_column, some
 from ._tables import numeric_table
 
-Proportions: TypeAlias = AnnData | pd.DataFrame | np.ndarray
+Proportions: TypeAlias = AnnData | MuData | pd.DataFrame | np.ndarray
 Labels: TypeAlias = str | Sequence[Any] | np.ndarray | pd.Series
 
 MAX_GROUPS = 200
@@ -25,7 +26,7 @@ _CELLS_FOR_FLOOR = 10_000
 
 
 def _given_proportions(data: Proportions) -> pd.DataFrame | np.ndarray:
-    if not isinstance(data, AnnData):
+    if not isinstance(data, AnnData | MuData):
         return data
     if _keys.PROPORTIONS not in data.obsm:
         raise KeyError(
@@ -45,7 +46,7 @@ def has_counts(data: Proportions) -> np.ndarray:
     counted: Any = np.ones(len(values), bool)
     if values.ndim == 2 and values.dtype.kind in "fiu":
         counted = ((values > 0) | (values < 0)).any(axis=1)
-    if isinstance(data, AnnData) and _keys.DOMINANT_TOPIC in data.obs and _keys.TOPICS in data.uns:
+    if isinstance(data, AnnData | MuData) and _keys.DOMINANT_TOPIC in data.obs and _keys.TOPICS in data.uns:
         labels = data.obs[_keys.DOMINANT_TOPIC]
         # Gaps in labels of the user's own say nothing about counts.
         if set(labels.dropna().unique()) <= set(data.uns[_keys.TOPICS].get("names", [])):
@@ -100,7 +101,7 @@ def used_topics(proportions: pd.DataFrame) -> pd.Index:
     return proportions.columns[holds_topic(proportions).sum(axis=0) >= enough]
 
 
-def embedding_key(adata: AnnData, basis: str | None) -> str | None:
+def embedding_key(adata: AnnData | MuData, basis: str | None) -> str | None:
     """The key in `obsm` of the coordinates named, or of the first usual ones; None if there are none."""
     usable = [
         key
@@ -120,7 +121,7 @@ def embedding_key(adata: AnnData, basis: str | None) -> str | None:
 def as_groups(groupby: Labels, data: Proportions, cells: pd.Index) -> pd.Categorical:
     """One label per cell, in the categories' own order, with unlabelled cells last as "NA"."""
     if isinstance(groupby, str):
-        if not isinstance(data, AnnData):
+        if not isinstance(data, AnnData | MuData):
             raise TypeError("Without an AnnData, `groupby` must be the labels themselves, one per cell.")
         groupby = require_column(data.obs, groupby, "obs")
     if isinstance(groupby, pd.Series) and not groupby.index.equals(cells):

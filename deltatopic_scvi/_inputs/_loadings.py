@@ -50,7 +50,7 @@ def as_loadings(data: Loadings, component: str | None = None) -> pd.DataFrame:
     if not isinstance(data, pd.DataFrame):
         raise TypeError(
             "Loadings must be a genes x topics DataFrame, as from `model.get_loadings()`, "
-            f"or an annotated AnnData, not {type(data).__name__}."
+            f"or an annotated AnnData such as one modality of a MuData, not {type(data).__name__}."
         )
     table = numeric_table(data, "loadings")
     table = table[table.index.notna()]

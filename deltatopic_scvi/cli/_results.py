@@ -109,7 +109,7 @@ def write_report(model: TopicModel, adata: AnnData, stage: Path, **contents: Any
             _add_models_symbols(table, model)
         report.write_csv(table, stage / _folder.gene_table_name(name))
     tables = {_folder.ENRICHMENT: page.enrichment, _folder.USAGE: page.usage}
-    tables[_folder.FEATURES] = _other_features(model, contents["fdr"])
+    tables[_folder.FEATURES] = _other_features(page.feature_tables)
     tables = {name: table for name, table in tables.items() if table is not None}
     for name, table in tables.items():
         report.write_csv(table, stage / name)
@@ -128,9 +128,8 @@ def _add_models_symbols(table: pd.DataFrame, model: TopicModel) -> None:
         table.insert(2, "symbol", table["gene"].map(symbols).fillna(table["gene"]))
 
 
-def _other_features(model: Any, fdr: float) -> pd.DataFrame | None:
+def _other_features(tables: dict[str, pd.DataFrame]) -> pd.DataFrame | None:
     """The discoveries among proteins, peaks and whatever else was fitted with the genes."""
-    tables = {name: model.get_gene_table(fdr=fdr, modality=name) for name in model.modalities[1:]}
     if not tables:
         return None
     return (

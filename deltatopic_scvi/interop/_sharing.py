@@ -7,13 +7,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import pandas as pd
 from anndata import AnnData
 from mudata import MuData
 
 from .._checks import require_count, require_new, require_positive
 from .._files import replacing
 from .._gene_sets import GeneSets
-from .._keys import layer_names
+from .._inputs import embedding_key
+from .._keys import TOPICS, layer_names
 from ..data import Data
 from ..report import Report, check_options, settings_of
 from ._model import Model
@@ -193,15 +196,27 @@ def _annotated_copy(model: Model, data: Data) -> AnnData:
         layers = {name: adata.layers[name] for name in layer_names(adata)}
         raw = None if adata.raw is None else {"X": adata.raw.X, "var": adata.raw.var}
         return AnnData(
-            adata.X, obs=adata.obs.copy(), var=adata.var.copy(), obsm=dict(adata.obsm), layers=layers, raw=raw
+            adata.X,
+            obs=_without_topics(adata),
+            var=adata.var.copy(),
+            obsm=dict(adata.obsm),
+            layers=layers,
+            raw=raw,
         )
 
     if isinstance(data, AnnData):
         model.annotate(copy := shallow(data))
         return copy
     copy = MuData({name: shallow(part) for name, part in data.mod.items()})
-    copy.obs = data.obs.loc[copy.obs_names].copy()
+    copy.obs = _without_topics(data).loc[copy.obs_names]
     model.annotate(copy)
     main = copy.mod[model.modalities[0]]
     main.obs = main.obs.join(data.obs.drop(columns=main.obs.columns, errors="ignore"))
+    if embedding_key(main, None) is None and (key := embedding_key(data, None)) is not None:
+        main.obsm[key] = np.asarray(data.obsm[key])[data.obs_names.get_indexer(main.obs_names)]
     return main
+
+
+def _without_topics(data: Data) -> pd.DataFrame:
+    """A copy of `obs`, less the columns of proportions that `annotate` wrote."""
+    return data.obs.drop(columns=list(data.uns.get(TOPICS, {}).get("columns", [])), errors="ignore")

@@ -11,6 +11,7 @@ import h5py
 import pandas as pd
 import zarr
 from anndata import AnnData
+from mudata import MuData
 
 from .._checks import require_annotated, some
 from .._keys import GENE_ID
@@ -20,8 +21,8 @@ from ._stores import is_zarr
 from ._writable import make_writable
 
 
-def write_annotations(adata: AnnData, path: str | os.PathLike[str]) -> None:
-    """Add annotations to an existing h5ad or zarr, without touching its counts.
+def write_annotations(adata: AnnData | MuData, path: str | os.PathLike[str]) -> None:
+    """Add annotations to an existing h5ad, h5mu or zarr, without touching its counts.
 
     This is how to save results into a file that is read with `backed=True`. If it fails, the file is as it
     was. A zarr is changed in place; an h5ad is replaced by a copy, which needs room on its disk.
@@ -30,9 +31,10 @@ def write_annotations(adata: AnnData, path: str | os.PathLike[str]) -> None:
     ----------
     adata
         Its `obs`, `var`, `obsm`, `varm`, `obsp`, `varp` and `uns` are written. They replace the file's
-        entries of the same names, and the file keeps its others, with `X`, the layers and `raw`.
+        entries of the same names, and the file keeps its others, with `X`, the layers and `raw`. Of a MuData,
+        each modality's are written, and its own `obs`, `obsm`, `obsp` and `uns`.
     path
-        An h5ad or zarr with the same cells and genes, in the same order.
+        An h5ad, h5mu or zarr with the same cells and genes, in the same order.
 
     Returns
     -------
@@ -44,7 +46,8 @@ def write_annotations(adata: AnnData, path: str | os.PathLike[str]) -> None:
     >>> model.annotate(adata)
     >>> write_annotations(adata, "atlas.zarr")
     """
-    require_annotated(adata)
+    if not isinstance(adata, MuData):
+        require_annotated(adata)
     path = Path(path).expanduser().resolve()
     if is_zarr(path):
         _write_zarr(adata, path)
@@ -52,6 +55,36 @@ def write_annotations(adata: AnnData, path: str | os.PathLike[str]) -> None:
         _write_h5ad(adata, path)
     else:
         raise FileNotFoundError(f"There is no h5ad or zarr at {path}. For a new file, call adata.write_h5ad.")
+
+
+def _all_merged(data: AnnData | MuData, root: Any, path: Path) -> dict[str, Any]:
+    """Everything to replace, by its path within the file."""
+    if isinstance(data, AnnData):
+        return _merged(data, root, path)
+    if absent := [name for name in data.mod if "mod" not in root or name not in root["mod"]]:
+        raise ValueError(f"{path} has no modality {some(absent)}. Write the MuData to a new file instead.")
+    cells, features = (anndata.io.read_elem(root[key]).index for key in ("obs", "var"))
+    # The masks of the modalities' cells are the file's own business.
+    obsm = {key: value for key, value in data.obsm.items() if key not in data.mod}
+    shared = AnnData(obs=data.obs.copy(), var=pd.DataFrame(index=features), obsm=obsm, obsp=dict(data.obsp))
+    if cells.is_unique and set(cells) == set(data.obs_names):
+        shared = shared[cells].copy()
+    shared.uns = dict(data.uns)
+    merged = {key: value for key, value in _merged(shared, root, path).items() if not key.startswith("var")}
+    for name, part in data.mod.items():
+        merged |= {
+            f"mod/{name}/{key}": value for key, value in _merged(part, root["mod"][name], path).items()
+        }
+    return merged
+
+
+def _copy_the_rest(old: h5py.Group, new: h5py.Group) -> None:
+    new.attrs.update(old.attrs)
+    for key in old:
+        if key not in new:
+            old.copy(key, new)
+        elif key not in ANNOTATIONS or new.name == "/mod":
+            _copy_the_rest(old[key], new[key])
 
 
 def _merged(adata: AnnData, root: Any, path: Path) -> dict[str, Any]:
@@ -85,16 +118,19 @@ def _merged(adata: AnnData, root: Any, path: Path) -> dict[str, Any]:
     return tables | {slot: dict(getattr(stored, slot)) for slot in ANNOTATIONS if slot not in tables}
 
 
-def _write_h5ad(adata: AnnData, path: Path) -> None:
+def _write_at(root: Any, key: str, value: Any) -> None:
+    parent, _, name = key.rpartition("/")
+    anndata.io.write_elem(root.require_group(parent) if parent else root, name, value)
+
+
+def _write_h5ad(adata: AnnData | MuData, path: Path) -> None:
     # HDF5 can't write to a file that backed matrices are reading, and a crash could leave it unreadable.
     with TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as folder:
         copy = Path(folder, path.name)
         with h5py.File(path, "r") as old, h5py.File(copy, "w") as new:
-            for key, value in _merged(adata, old, path).items():
-                anndata.io.write_elem(new, key, value)
-            new.attrs.update(old.attrs)
-            for key in set(old) - set(ANNOTATIONS):
-                old.copy(key, new)
+            for key, value in _all_merged(adata, old, path).items():
+                _write_at(new, key, value)
+            _copy_the_rest(old, new)
         shutil.copymode(path, copy)
         try:
             copy.replace(path)
@@ -105,17 +141,17 @@ def _write_h5ad(adata: AnnData, path: Path) -> None:
             ) from error
 
 
-def _write_zarr(adata: AnnData, path: Path) -> None:
+def _write_zarr(adata: AnnData | MuData, path: Path) -> None:
     root = zarr.open_group(path, mode="r")
-    annotations = _merged(adata, root, path)
+    annotations = _all_merged(adata, root, path)
     stage = Path(mkdtemp(prefix=f".{path.name}-", dir=path.parent))
-    moves = [(path / key, stage / f"old_{key}") for key in annotations if (path / key).exists()]
+    moves = [(path / key, stage / f"old_{i}") for i, key in enumerate(annotations) if (path / key).exists()]
     moves += [(stage / "new" / key, path / key) for key in annotations]
     done = []
     try:
         new = zarr.open_group(stage / "new", mode="w", zarr_format=root.metadata.zarr_format)
         for key, value in annotations.items():
-            anndata.io.write_elem(new, key, value)
+            _write_at(new, key, value)
         for source, target in moves:
             source.rename(target)
             done.append((source, target))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from anndata import AnnData
 from matplotlib.colors import LinearSegmentedColormap
+from mudata import MuData
 
 from .._checks import require_annotated, require_positive
 from .._inputs import as_proportions, embedding_key, has_counts, pick_topics, used_topics
@@ -16,7 +17,7 @@ _SHADES = LinearSegmentedColormap.from_list("topic", ["#dcdcdc", "#f6b26b", "#d7
 
 
 def embedding(
-    adata: AnnData,
+    adata: AnnData | MuData,
     basis: str | None = None,
     *,
     topics: str | Sequence[str] | None = None,
@@ -53,7 +54,8 @@ def embedding(
     --------
     >>> dt.pl.embedding(adata, "umap")
     """
-    require_annotated(adata)
+    if not isinstance(adata, MuData):
+        require_annotated(adata)
     require_positive("vmax", 1 if vmax is None else vmax)
     key, table = embedding_key(adata, basis), as_proportions(adata)
     if key is None:

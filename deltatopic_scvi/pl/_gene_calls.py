@@ -21,6 +21,7 @@ def gene_calls(
     topic: str,
     *,
     component: str | None = None,
+    modality: str | None = None,
     fdr: float = 0.05,
     n_labels: int = 12,
     ax: Axes | None = None,
@@ -38,6 +39,8 @@ def gene_calls(
         The topic's name.
     component
         Which of a model's loadings to draw, such as `"delta"`.
+    modality
+        Which features of a model of several modalities, such as `"protein"`; by default the genes.
     fdr
         The largest q-value of a call.
     n_labels
@@ -55,7 +58,11 @@ def gene_calls(
     """
     require_positive("fdr", fdr, at_most=1)
     require_count("n_labels", n_labels, at_least=0)
-    table = genes.get_gene_table(component, fdr=1) if hasattr(genes, "get_gene_table") else genes
+    table = (
+        genes.get_gene_table(component, fdr=1, modality=modality)
+        if hasattr(genes, "get_gene_table")
+        else genes
+    )
     if not {"topic", "gene", "effect", "sd", "qvalue"} <= set(getattr(table, "columns", ())):
         raise TypeError(
             "`genes` must be a BALSAM or DeltaTopic, or the table of its `get_gene_table(fdr=1)`."

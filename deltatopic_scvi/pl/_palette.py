@@ -7,10 +7,11 @@ from typing import TypeAlias
 import numpy as np
 from anndata import AnnData
 from matplotlib.colors import TABLEAU_COLORS, to_hex, to_rgb
+from mudata import MuData
 
 from .. import _keys
 
-Palette: TypeAlias = AnnData | Mapping[str, str] | None
+Palette: TypeAlias = AnnData | MuData | Mapping[str, str] | None
 
 _RGB_TO_CONES = np.array([[0.4122, 0.5363, 0.0514], [0.2119, 0.6807, 0.1074], [0.0883, 0.2817, 0.6300]])
 _CONES_TO_OKLAB = np.array([[0.2105, 0.7936, -0.0041], [1.9780, -2.4286, 0.4506], [0.0259, 0.7828, -0.8087]])
@@ -61,7 +62,7 @@ def topic_colors(topics: Iterable[str], *, palette: Palette = None) -> dict[str,
     slots = [numbers.get(topic, position) for position, topic in enumerate(topics)]
     if len(set(slots)) < len(slots):
         slots = list(range(len(slots)))
-    if isinstance(palette, AnnData):
+    if isinstance(palette, AnnData | MuData):
         palette = _stored_colors(palette)
     given = palette or {}
     return {
@@ -74,11 +75,13 @@ def colors_for(
     shown: Iterable[str], topics: Iterable[str], palette: Palette, data: object = None
 ) -> list[str]:
     """The colours of some of a model's topics; the plotted `data` gives them if no palette does."""
-    colors = topic_colors(topics, palette=data if palette is None and isinstance(data, AnnData) else palette)
+    colors = topic_colors(
+        topics, palette=data if palette is None and isinstance(data, AnnData | MuData) else palette
+    )
     return [colors[topic] for topic in shown]
 
 
-def _stored_colors(adata: AnnData) -> dict[str, str]:
+def _stored_colors(adata: AnnData | MuData) -> dict[str, str]:
     colors = topic_colors(adata.uns.get(_keys.TOPICS, {}).get("names", []))
     if _keys.DOMINANT_TOPIC in adata.obs:
         # Subsetting drops unused categories and their colours, so they follow `obs`, not the names.

@@ -120,6 +120,10 @@ class Report:
         if gene_symbols is not None:
             for table in self.gene_tables.values():
                 table.insert(2, "symbol", table["gene"].map(symbols).fillna(table["gene"]))
+        self.feature_tables: dict[str, pd.DataFrame] = {
+            name: model.get_gene_table(fdr=fdr, modality=name) for name in model.modalities[1:]
+        }
+        """For each further modality, the discoveries."""
         self._names = tl.suggest_names(adata, gene_sets, gene_symbols=gene_symbols)
         self.enrichment = None if gene_sets is None else self._enrichment(gene_sets, symbols)
         """The table of `tl.gsea` for each component, or None without sets that are large enough to test."""
@@ -199,6 +203,7 @@ class Report:
             model=type(model).__name__,
             version=__version__,
             shape=(adata.n_obs, len(model.genes)),
+            modalities={name: len(model.registration.features(name)) for name in self.feature_tables},
             n_without_counts=adata.n_obs - len(as_proportions(adata)),
             n_empty=len(self._names) - len(topics),
             settings=settings_of(model),
@@ -268,6 +273,10 @@ class Report:
                 "genes": {
                     name: _topics.top_calls(table[table["topic"] == topic], n_genes)
                     for name, table in self.gene_tables.items()
+                },
+                "features": {
+                    name: _topics.top_calls(table[table["topic"] == topic], n_genes)
+                    for name, table in self.feature_tables.items()
                 },
                 "gene_sets": _topics.top_gene_sets(self.enrichment, topic, self._fdr),
                 "changes": _topics.top_changes(self.usage, topic, self._fdr),

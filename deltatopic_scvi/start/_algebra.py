@@ -57,3 +57,8 @@ def sparse_rotation(matrix: torch.Tensor) -> torch.Tensor:
 
     rotation = turned(torch.eye(matrix.shape[1]).to(matrix), positive=False)
     return turned(rotation * torch.where((matrix @ rotation).pow(3).sum(0) < 0, -1, 1), positive=True)
+
+
+def spread_rows(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """The rows where the mask `places` is true, and zeros elsewhere."""
+    return values.new_zeros(len(places), *values.shape[1:]).index_put_((places,), values)

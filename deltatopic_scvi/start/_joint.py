@@ -8,7 +8,7 @@ import torch
 
 from ..data import Minibatch
 from ..nn import PANEL, Modality
-from ._algebra import least_squares, principal
+from ._algebra import least_squares, principal, spread_rows
 from ._panel import PanelSpectrum, is_deep
 from ._spectrum import Axes, Basis, Spectrum
 from ._standardised import Standardised
@@ -16,6 +16,8 @@ from ._standardised import Standardised
 _NEW_AXIS = 4.0
 """The variance, in units of the noise, of an axis that may add a topic to those of the richest modality. What two
 modalities show of the same axis leaves a difference of variance 1, and more where they are not in proportion."""
+_CELLS_PER_FEATURE = (2.0, 5.0)
+"""Between these, damping goes from full to none."""
 _MOST_DONORS, _LEAST_DONORS = 4096, 10
 
 
@@ -38,7 +40,11 @@ class JointSpectrum(Spectrum):
         has = torch.from_numpy(np.stack([cells.has_layers(part.design).any(1) for part in parts], 1))
         has = has.to(nuisance.device)
         super().__init__(
-            _only(cells, parts[0]), nuisance * has[:, :1], limit, generator, _damping(parts[0], has[:, 0])
+            _only(cells, parts[0]),
+            nuisance * has[:, :1],
+            limit,
+            generator,
+            damping(parts[0], int(has[:, 0].sum())),
         )
         self._other_bases: dict[str, Basis] = {}
         found, effects, n_tested = [], [], []
@@ -92,12 +98,12 @@ def _own_spectrum(
     own = own if seen.all() else own.take(np.flatnonzero(seen.cpu().numpy()))
     if part.likelihood == PANEL and all(map(is_deep, own.counts.values())):
         return PanelSpectrum(own, nuisance[seen], generator)
-    return Spectrum(own, nuisance[seen], limit, generator, _damping(part, seen))
+    return Spectrum(own, nuisance[seen], limit, generator, damping(part, len(own)))
 
 
-def _damping(part: Modality, seen: torch.Tensor) -> float:
-    """Damping sparse features lowers the noise edge only where features outnumber cells. It costs rare types."""
-    return min(part.n_features * len(part.design) / max(int(seen.sum()), 1), 1) ** 2
+def damping(part: Modality, n_cells: int) -> float:
+    """Damping sparse features lowers the noise edge only where they rival the cells in number. It costs rare types."""
+    return float(np.interp(n_cells / (part.n_features * len(part.design)), _CELLS_PER_FEATURE, (1, 0)))
 
 
 def _real_axes(spectrum: Spectrum | PanelSpectrum, limit: int) -> tuple[Axes, torch.Tensor]:
@@ -128,11 +134,6 @@ def _only(cells: Minibatch, modality: Modality) -> Minibatch:
     return replace(cells, counts={layer: cells.counts[layer] for layer in modality.design})
 
 
-def _spread(values: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
-    """The rows in their places among all cells, with zeros for the others."""
-    return values.new_zeros(len(seen), *values.shape[1:]).index_put_((seen,), values)
-
-
 def _to_unit_noise(axes: Axes, matrix: Standardised) -> torch.Tensor:
     """Each axis's factor. Near the noise edge an axis is mostly the noise that shaped it, and counts for less.
 
@@ -153,8 +154,10 @@ def _side_by_side(found: Sequence[Axes], has: torch.Tensor) -> Axes:
     widths = torch.tensor([axes.scores.shape[1] for axes in found], device=has.device)
     # Cells x 3 x axes: the scores and their halves.
     parts = [torch.cat([axes.scores[None], axes.halves]).transpose(0, 1) for axes in found]
-    values = torch.cat([_spread(part, seen) for part, seen in zip(parts, has.T, strict=True)], 2)
-    weights = torch.stack([_spread(axes.weights, seen) for axes, seen in zip(found, has.T, strict=True)], 1)
+    values = torch.cat([spread_rows(part, seen) for part, seen in zip(parts, has.T, strict=True)], 2)
+    weights = torch.stack(
+        [spread_rows(axes.weights, seen) for axes, seen in zip(found, has.T, strict=True)], 1
+    )
     modality_of = torch.repeat_interleave(widths)
     for _ in range(len(found) - 1):  # a later round reaches modalities that meet only through a third
         for pattern in has.unique(dim=0):

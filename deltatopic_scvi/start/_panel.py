@@ -8,7 +8,8 @@ import torch
 
 from ..data import Minibatch
 from ..kernels import SparseCounts
-from ._algebra import least_squares, principal
+from ._algebra import least_squares, principal, spread_rows
+from ._clusters import members
 from ._spectrum import WIDTH_STEP, Axes, Basis
 
 _LEAST_DETECTED = 0.5
@@ -17,7 +18,7 @@ _OFF_QUANTILE = 0.25
 """At least this share of a cell's antibodies, and of an antibody's cells, show only background."""
 _GATE, _GATE_WIDTH = 1.2, 0.2
 """A protein is on beyond this log ratio to its background."""
-_ROUNDS = 3
+_ROUNDS, _LEAST_CELLS = 3, 10
 _LEAST_VARIANCE = 1.5
 """Of an axis that may add to another modality's, in units of the noise."""
 
@@ -33,6 +34,8 @@ class PanelSpectrum:
     def __init__(self, cells: Minibatch, nuisance: torch.Tensor, generator: torch.Generator) -> None:
         ((self._layer, counts),) = cells.counts.items()
         dense = counts.to_dense()
+        self._kept = _in_every_batch(dense, cells.batch)
+        dense = dense[:, self._kept]
         levels, is_on = _without_background(dense.log1p())
         states = torch.cat([is_on, nuisance], 1)
         scatter = levels - states @ least_squares(states, levels)
@@ -53,18 +56,32 @@ class PanelSpectrum:
         # One protein can't be halved, so noise of its own size is added to one half and taken from the other.
         noise = torch.randn(scores.shape, generator=self._generator).to(scores)
         return Axes(
-            loadings, scores, torch.stack([scores + noise, scores - noise]) / 2, scores.new_ones(len(scores))
+            spread_rows(loadings, self._kept),
+            scores,
+            torch.stack([scores + noise, scores - noise]) / 2,
+            scores.new_ones(len(scores)),
         )
 
     def nuisance_effects(self, axes: Axes) -> torch.Tensor:
         """Nuisance columns x axes: what was regressed out of the scores."""
-        return self._effects @ axes.loadings
+        return self._effects @ axes.loadings[self._kept]
 
     def bases(self) -> dict[str, Basis]:
         """Centred on each cell's mean logarithm, since its total is that of a few proteins."""
         table = self._loadings * self._scales[:, None]
         width = max(self.n_real, WIDTH_STEP)
-        return {self._layer: Basis((table - table.mean(0))[:, :width], self._spread[:width])}
+        return {
+            self._layer: Basis(
+                spread_rows(table - table.mean(0), self._kept)[:, :width], self._spread[:width]
+            )
+        }
+
+
+def _in_every_batch(counts: torch.Tensor, batch: torch.Tensor) -> torch.Tensor:
+    """Which proteins have counts in every batch, if any do. Joined studies have zeros for what a panel lacked."""
+    batches = members(batch, int(batch.max()) + 1, counts)
+    kept = (batches.T @ counts > 0)[batches.sum(0) >= _LEAST_CELLS].all(0)
+    return kept | ~kept.any()
 
 
 def _mean_where(values: torch.Tensor, weights: torch.Tensor, axis: int) -> torch.Tensor:

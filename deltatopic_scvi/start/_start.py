@@ -10,7 +10,7 @@ from ..module import TopicModule
 from ._algebra import with_constant
 from ._batches import across_batches
 from ._clusters import members
-from ._joint import JointSpectrum
+from ._joint import JointSpectrum, damping
 from ._parameters import start_branches, start_decoders, start_head
 from ._residuals import Residuals
 from ._seeds import match_seeds
@@ -60,7 +60,9 @@ def spectrum_of(module: TopicModule, sample: Minibatch, n_axes: int, generator: 
     nuisance, modalities = with_constant(torch.cat([batches, sample.covariates], 1)), module.spec.modalities
     if len(modalities) > 1:
         return JointSpectrum(sample, modalities, nuisance, n_axes, generator)
-    return Spectrum(sample, nuisance, n_axes, generator)
+    return Spectrum(
+        sample, nuisance, n_axes, generator, damping(next(iter(modalities.values())), len(sample))
+    )
 
 
 def start_at(
