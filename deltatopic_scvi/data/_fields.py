@@ -75,7 +75,9 @@ class CategoryField(CategoricalObsField):
 
     def register_field(self, data: Data) -> dict[str, Any]:
         """Note the categories that occur."""
-        known = as_categories(data, self.column, self.argument).categories
+        if self.column is not None:
+            _refuse_measurement(data, self.column, self.argument)
+        known = _as_categories(data, self.column).categories
         return self.transfer_field({self.CATEGORICAL_MAPPING_KEY: known}, data)
 
     def transfer_field(
@@ -84,7 +86,7 @@ class CategoryField(CategoricalObsField):
         """Keep the model's categories, and add new ones if asked."""
         known = pd.Index(state_registry[self.CATEGORICAL_MAPPING_KEY], dtype=object)
         if extend_categories and self._grows:
-            found = as_categories(adata_target, self.column, self.argument).categories
+            found = _as_categories(adata_target, self.column).categories
             known = known.append(found.difference(known, sort=False))
         state = {
             **state_registry,
@@ -98,7 +100,7 @@ class CategoryField(CategoricalObsField):
         """Each cell's place among the model's categories."""
         known = pd.Index(state[self.CATEGORICAL_MAPPING_KEY], dtype=object)
         if not self._optional:
-            return _codes(as_categories(data, self.column, self.argument), known, self.column)
+            return _codes(_as_categories(data, self.column), known, self.column)
         if (values := find_column(data, str(self.column))) is None:
             return np.full(data.n_obs, -1)
         values = pd.Categorical(values)
@@ -119,7 +121,8 @@ class CovariatesField(ObsmField):
             values = _as_numbers(data, key)
             columns.append({"key": key, "level": None, "centre": values.mean(), "scale": values.std() or 1.0})
         for key in self._categorical:
-            shares = pd.Series(self._levels(data, key)).value_counts(normalize=True, sort=False)
+            _refuse_measurement(data, key, "categorical_covariate_keys")
+            shares = pd.Series(_as_categories(data, key)).value_counts(normalize=True, sort=False)
             columns += [{"key": key, "level": name, "centre": p, "scale": 1.0} for name, p in shares.items()]
         return self.transfer_field({"columns": columns}, data)
 
@@ -130,7 +133,7 @@ class CovariatesField(ObsmField):
         columns = list(state_registry["columns"])
         for key in self._categorical if extend_categories else ():
             known = [column["level"] for column in columns if column["key"] == key]
-            new = self._levels(adata_target, key).categories.difference(known, sort=False)
+            new = _as_categories(adata_target, key).categories.difference(known, sort=False)
             columns += [{"key": key, "level": name, "centre": 0.0, "scale": 1.0} for name in new]
         if len(columns) > _MAX_COVARIATE_COLUMNS:
             raise ValueError(
@@ -148,7 +151,7 @@ class CovariatesField(ObsmField):
             if key in self._continuous:
                 values = _as_numbers(data, key)[:, None]
             else:
-                codes = _codes(self._levels(data, key), pd.Index(columns["level"], dtype=object), key)
+                codes = _codes(_as_categories(data, key), pd.Index(columns["level"], dtype=object), key)
                 values = codes[:, None] == np.arange(len(columns))
             matrix[:, columns.index] = (values - columns["centre"].to_numpy()) / columns["scale"].to_numpy()
         return matrix
@@ -159,10 +162,6 @@ class CovariatesField(ObsmField):
 
     def view_state_registry(self, _state_registry: State) -> None:
         """The setup's arguments say it all."""
-
-    @staticmethod
-    def _levels(data: Data, key: str) -> pd.Categorical:
-        return as_categories(data, key, "categorical_covariate_keys")
 
 
 def find_column(data: Data, key: str) -> pd.Series | None:
@@ -198,10 +197,15 @@ def _as_numbers(data: Data, key: str) -> NDArray[np.float64]:
     return values.to_numpy(float)
 
 
-def as_categories(data: Data, key: str | None, argument: str) -> pd.Categorical:
-    """The column that `argument` names, with the categories that occur, as text."""
+def _as_categories(data: Data, key: str | None) -> pd.Categorical:
+    """A column with the categories that occur, as text."""
     if key is None:
         return pd.Categorical.from_codes(np.zeros(data.n_obs, np.int8), pd.Index(["0"], dtype=object))
+    values = pd.Categorical(_column(data, key)).remove_unused_categories()
+    return values.rename_categories(pd.Index([str(name) for name in values.categories], dtype=object))
+
+
+def _refuse_measurement(data: Data, key: str, argument: str) -> None:
     column = _column(data, key)
     # Whole numbers often arrive as floats, and a few doses are categories too.
     if pd.api.types.is_float_dtype(column) and column.nunique() > max(np.sqrt(len(column)), 2):
@@ -210,8 +214,6 @@ def as_categories(data: Data, key: str | None, argument: str) -> pd.Categorical:
             "floating-point numbers. Give it as one of `continuous_covariate_keys`, or, if each number is a "
             "category, convert it with `.astype('category')`."
         )
-    values = pd.Categorical(column).remove_unused_categories()
-    return values.rename_categories(pd.Index([str(name) for name in values.categories], dtype=object))
 
 
 def _codes(values: pd.Categorical, known: pd.Index, key: str | None) -> Rows:

@@ -74,7 +74,11 @@ class Registration:
         manager.register_fields(data, **transfer_kwargs)
         self._registry, is_new = manager.registry, "source_registry" in transfer_kwargs
         cells = self.read(data, complete=not is_new)
-        self._check_counts(data, cells, complete=not is_new)
+        filled = cells.totals() > 0
+        self._check_layers(data, filled, complete=not is_new)
+        # A saved model must open with whatever it was trained on.
+        if not is_new or transfer_kwargs.get("extend_categories"):
+            self._check_samples(data, filled, complete=not is_new)
         if self.condition.column and not is_new:
             shares = pd.crosstab(cells.batch, cells.condition, normalize="index").to_numpy()
             pure = np.where(shares.max(1) >= _ONE_CONDITION, shares.argmax(1), -1)
@@ -94,13 +98,12 @@ class Registration:
                 "covariate whose effect is removed, or the condition whose effect is kept."
             )
 
-    def _check_counts(self, data: Data, cells: Cells, *, complete: bool) -> None:
-        """Refuse an empty layer or sample, and if the data must be `complete`, a sample that lacks a layer."""
-        filled = cells.totals() > 0
+    def _check_layers(self, data: Data, filled: pd.DataFrame, *, complete: bool) -> None:
+        """Refuse data without counts, or if it must be `complete`, an empty layer. `filled` is cells x layers."""
         for layer, field in self.counts.items():
             if not (filled[layer].any() if complete else filled.any(axis=None)):
                 raise ValueError(
-                    f"{self._describe(field)} has no counts at all, in {len(cells)} cells. Name the layer that holds "
+                    f"{self._describe(field)} has no counts at all, in {len(filled)} cells. Name the layer that holds "
                     f"them; `adata.layers` has {layer_names(self.part(data, field.modality) or AnnData())}."
                 )
         if complete and len(self.modalities) > 1:
@@ -110,6 +113,9 @@ class Registration:
                     f"The modality {alone[0]!r} has no cell in common with the others. Give each cell the same name "
                     "in all modalities."
                 )
+
+    def _check_samples(self, data: Data, filled: pd.DataFrame, *, complete: bool) -> None:
+        """Refuse an empty sample, and if the data must be `complete`, one that lacks a layer."""
         for key, least in {SAMPLE: _LEAST_CELLS_A_SAMPLE, self.batch.column: 1}.items():
             if key is None or (groups := find_column(data, key)) is None:
                 continue

@@ -241,7 +241,7 @@ class TopicModel(BaseModelClass):
         A reader of minibatches, with counts checked and features matched by name.
         """
         known = self.registration
-        cells = known.read(self.data(adata), counts_only=counts_only)
+        cells = known.read(self.data(adata), complete=not self.is_trained_, counts_only=counts_only)
         for modality in known.modalities if self.is_trained_ else ():
             check_overlap(self.module, cells, modality, known.features(modality).index, self.topics)
         return cells
@@ -376,6 +376,10 @@ class TopicModel(BaseModelClass):
     def _finish_copy(self) -> TopicModule:
         """Finishing may change a module, so one that fails halfway has only spoilt a copy."""
         self.require_trained()
+        if self.reference_sizes_ is not None:
+            raise ValueError(
+                "A query model has its reference's gene results. Call `finish()` on the reference first."
+            )
         cells, module = self.read(), deepcopy(self.module)
         split = [
             part

@@ -105,3 +105,9 @@ def test_unfit_columns_are_refused(stressed, setup, message):
     stressed.obs["gaps"] = pd.Series(1.0, stressed.obs_names[1:])
     with pytest.raises(ValueError, match=message):
         dt.BALSAM.setup_anndata(stressed, **setup)
+
+
+def test_a_few_cells_may_each_have_another_dose(counts):
+    counts.obs["dose"] = np.arange(300) % 4 / 10
+    model = small.train(small.build(counts, dt.BALSAM, {"batch_key": "dose"}), max_epochs=1, finish=False)
+    np.testing.assert_allclose(model.get_proportions(counts[:4]), model.get_proportions()[:4], atol=1e-4)
