@@ -30,8 +30,9 @@ TOPIC_COLORS = f"{DOMINANT_TOPIC}_colors"
 """`uns`: where scanpy looks for that column's colours."""
 
 TOPICS = "topics"
-"""`uns`: `names`, the columns of the proportions; `components`, the loadings in `varm`; and what tells a later
-`annotate` which results are stale: the `fit`'s digest, and the `obs` columns and `layers` that were written."""
+"""`uns`: `names`, the columns of the proportions; `programs`, those that come on top of a cell's type;
+`components`, the loadings in `varm`; and what tells a later `annotate` which results are stale:
+the `fit`'s digest, and the `obs` columns and `layers` that were written."""
 
 MEANS, DISPERSIONS = "topic_means", "topic_dispersions"
 """`varm`: NoisyTopic's genes x topics DataFrames."""

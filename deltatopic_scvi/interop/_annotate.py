@@ -39,9 +39,8 @@ def write_annotations(
         return torch.cat([theta, torch.where(cells.totals() > 0, theta.argmax(1), -1)[:, None]], 1)
 
     values = model.map_cells(proportions, data, None, None)[0]
-    fit = _digest(model)
     if not isinstance(data, AnnData):
-        _write_cells(data, values, model.topics, fit, [])
+        _write_cells(data, values, model, [])
     for modality, by_key in tables.items():
         if (part := known.part(data, modality)) is None:
             continue
@@ -51,7 +50,7 @@ def write_annotations(
             else data.obs_names.get_indexer(part.obs_names)
         )
         places = known.places_in(part, modality)
-        _write_cells(part, values[rows], model.topics, fit, list(module.spec.modalities[modality].components))
+        _write_cells(part, values[rows], model, list(module.spec.modalities[modality].components))
         part.var[EXPRESSION] = np.where(places >= 0, expression[modality][places], np.nan)
         for key, table in by_key.items():  # features that the model doesn't know get NaN
             part.varm[key] = (
@@ -67,9 +66,7 @@ def rename_annotations(model: Model, data: Data) -> None:
         old, labels = list(earlier["names"]), part.obs[_keys.DOMINANT_TOPIC]
         colors = topic_colors(old, palette=part) if isinstance(part, AnnData) else topic_colors(old)
         values = np.column_stack([part.obsm[_keys.PROPORTIONS], pd.Index(old).get_indexer(labels)])
-        _write_cells(
-            part, values.astype(np.float32), model.topics, earlier["fit"], list(earlier["components"])
-        )
+        _write_cells(part, values.astype(np.float32), model, list(earlier["components"]))
         part.uns[_keys.TOPIC_COLORS] = list(colors.values())
         for key, table in list(part.varm.items()):
             if isinstance(table, pd.DataFrame) and list(table.columns) == old:
@@ -82,8 +79,9 @@ def _digest(model: Model) -> str:
     return hashlib.sha256(b"".join(biases)).hexdigest()
 
 
-def _write_cells(data: Data, values: NDArray, topics: list[str], fit: str, components: list[str]) -> None:
+def _write_cells(data: Data, values: NDArray, model: Model, components: list[str]) -> None:
     """`values` are the proportions, and then the largest topic or -1."""
+    topics, fit = model.topics, _digest(model)
     theta, earlier = np.ascontiguousarray(values[:, :-1]), data.uns.get(_keys.TOPICS)
     earlier = dict(earlier) if isinstance(earlier, Mapping) else {}
     if earlier and earlier.get("fit") != fit:
@@ -105,6 +103,7 @@ def _write_cells(data: Data, values: NDArray, topics: list[str], fit: str, compo
     data.uns[_keys.TOPIC_COLORS] = list(topic_colors(topics).values())
     data.uns[_keys.TOPICS] = {
         "names": list(topics),
+        "programs": model.programs,
         "components": components,
         "fit": fit,
         "columns": list(columns),

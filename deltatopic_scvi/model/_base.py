@@ -185,6 +185,14 @@ class TopicModel(BaseModelClass):
         names = [*self.topic_names_, *_keys.topic_names(self.n_topics or 0)[len(self.topic_names_) :]]
         return names[: self.n_topics]
 
+    @property
+    def programs(self) -> list[str]:
+        """The topics that come on top of a cell's type, such as a response that several types share."""
+        return [
+            self.topics[column]
+            for column in sorted(self.module.columns[self.module.prior.is_program].tolist())
+        ]
+
     def rename_topics(self, names: Mapping[str, str] | Sequence[str]) -> None:
         """Give topics names of your own, which reach every table, plot and saved file from now on.
 
@@ -412,7 +420,7 @@ class TopicModel(BaseModelClass):
         known, module = self.registration, self.module
         if self.results_ is not None and self.results_.expression:
             return self.results_.expression[known.modality(modality)].numpy()
-        pure = torch.eye(module.n_topics, device=self.device)
+        pure = module.typical_mixtures()[~module.prior.is_program]
         return (
             module.frequencies(known.layer(None, modality), None, pure, module.weights()[0])
             .mean(0)

@@ -93,6 +93,12 @@ class TopicModule(BaseModuleClass):
         padded[..., self.columns.to(by_topic.device)] = by_topic
         return padded
 
+    def typical_mixtures(self) -> torch.Tensor:
+        """Topics x topics: a pure cell of each type, and for each program the average type with it fully on."""
+        is_program = self.prior.is_program.to(self.encoder.batch_shifts)
+        average = (1 - is_program) / (1 - is_program).sum()
+        return torch.eye(self.n_topics).to(average) + is_program[:, None] * average
+
     def decoder_of(self, layer: str) -> Decoder:
         """The decoder of the layer's modality."""
         return self.decoders[self._modality_of[layer]]
@@ -106,13 +112,21 @@ class TopicModule(BaseModuleClass):
 
     def seed(self, seed: int) -> None:
         """Decide the draws of `forward`. They use the module's own generators, so threads can't disturb them."""
-        self._seed, self._generators = seed, {"cpu": torch.Generator().manual_seed(seed)}
+        self._seed = seed
+        self._generators: dict[str, torch.Generator] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A generator doesn't survive the way to a spawned process, and training seeds each epoch anyway.
+        return super().__getstate__() | {"_generators": {}}
+
+    def _generator(self, device: str) -> torch.Generator:
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        return self._generators[device]
 
     def _normal_like(self, like: torch.Tensor) -> torch.Tensor:
         source = str(like.device) if like.is_cuda else "cpu"
-        if source not in self._generators:
-            self._generators[source] = torch.Generator(source).manual_seed(self._seed)
-        return torch.randn(like.shape, generator=self._generators[source], device=source).to(like)
+        return torch.randn(like.shape, generator=self._generator(source), device=source).to(like)
 
     def weights(self, generator: torch.Generator | None = None) -> tuple[Weights, torch.Tensor]:
         """Every layer's weights, drawn with a `generator` or else at their mean, and all global divergences."""
@@ -229,7 +243,7 @@ class TopicModule(BaseModuleClass):
 
     def generative(self, z: torch.Tensor) -> dict[str, Any]:
         """Topic proportions and a draw of the loadings. Rates are left to the likelihood, which tiles them."""
-        weights, kl = self.weights(self._generators["cpu"])
+        weights, kl = self.weights(self._generator("cpu"))
         return {"theta": self.prior.mix(z), "weights": weights, "kl_global": kl}
 
     def loss(

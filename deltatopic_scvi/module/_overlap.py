@@ -37,7 +37,7 @@ def check_overlap(
     layers = [layer for layer in module.decoders[modality].layers if cells.layers[layer].matrix is not None]
     if not layers or not len(cells):
         return
-    weights, pure = module.weights()[0], torch.eye(module.n_topics).to(module.encoder.batch_shifts)
+    weights, pure = module.weights()[0], module.typical_mixtures()
 
     def frequencies(theta: torch.Tensor) -> dict[str, NDArray]:
         return {layer: module.frequencies(layer, None, theta, weights).cpu().numpy() for layer in layers}
@@ -49,9 +49,10 @@ def check_overlap(
     for layer in layers:
         cells.layers[layer].measured = torch.from_numpy(measured.astype(np.float32))
     # Pure cells would let one extreme gene speak for a topic, so each is compared at half strength.
-    information = np.zeros((module.n_topics, len(features)))
-    for halves in frequencies((pure + 1 / module.n_topics) / 2).values():
-        information += (halves**0.5 - halves.mean(0) ** 0.5) ** 2 if module.n_topics > 1 else halves
+    average = pure[~module.prior.is_program].mean(0, keepdim=True)
+    information, baselines = np.zeros((module.n_topics, len(features))), frequencies(average)
+    for layer, halves in frequencies((pure + average) / 2).items():
+        information += (halves**0.5 - baselines[layer] ** 0.5) ** 2 if module.n_topics > 1 else halves
     kept = pd.Series(
         (information[:, measured].sum(1) + 1e-30) / (information.sum(1) + 1e-30),
         [topics[column] for column in module.columns.tolist()],
