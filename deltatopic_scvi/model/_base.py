@@ -18,7 +18,7 @@ from scvi.model.base import BaseModelClass
 from .. import _keys, interop, posterior
 from .._checks import require_choice, require_count
 from .._inputs import Proportions, with_expression
-from ..data import Cells, Data, Minibatch, Registration
+from ..data import Cells, Data, Minibatch, Registration, Rows
 from ..module import TopicModule, check_overlap
 from ..nn import MAX_TOPICS, PROPORTION_PRIORS, Modality, Spec
 from ..start import settle_topics
@@ -47,6 +47,8 @@ class TopicModel(BaseModelClass):
     """For each layer of the main modality, the setup's argument that locates it. The first is scvi's `X`."""
 
     results_: posterior.Results | None = None
+    is_numbered_: bool = True
+    """False until the end of a first run, which drops the unused topics and numbers the rest by size."""
     stability_: pd.DataFrame | None = None
     topic_names_: Sequence[str] = ()
     """Of the first topics, from seeds, labels or `rename_topics`."""
@@ -208,7 +210,7 @@ class TopicModel(BaseModelClass):
         >>> model.rename_topics({"topic_0": "T cells", "topic_4": "interferon"})
         """
         self.require_trained()
-        self.topic_names_ = _arguments.renamed(self.topics, names)
+        self.topic_names_, self.is_numbered_ = _arguments.renamed(self.topics, names), True
         if self.adata is not None:
             interop.rename_annotations(self, self.adata)
 
@@ -361,14 +363,13 @@ class TopicModel(BaseModelClass):
         ):  # a query's topics are its reference's, and so are their results
             run()
             return
-        is_first = not self.is_trained
+        self.is_numbered_ = self.is_numbered_ and self.is_trained
         try:
             self.results_ = self.stability_ = None
             run()
         finally:
             self.results_ = None  # a callback may have asked for them midway
-        if is_first:
-            settle_topics(self.module, self.read(), np.sort(self.train_indices))
+        self._number_topics()
         if finish:  # at once, since the user's next step may normalise the counts
             with keeping_the_model(self):
                 self.finish()
@@ -379,16 +380,27 @@ class TopicModel(BaseModelClass):
         It is needed only after `train(finish=False)`, a failure of that step, or a save from midway. Until then,
         getters work out what they need from the attached data and leave the weights as they are.
         """
+        self._number_topics()
         self.module.load_state_dict(self._finish_copy().state_dict())
+
+    def _number_topics(self) -> None:
+        if not self.is_numbered_:
+            settle_topics(self.module, *self._training_cells())
+            self.is_numbered_, self.results_ = True, None
 
     def _finish_copy(self) -> TopicModule:
         """Finishing may change a module, so one that fails halfway has only spoilt a copy."""
+        module = deepcopy(self.module)
+        self.results_ = posterior.finish(module, *self._training_cells())
+        return module
+
+    def _training_cells(self) -> tuple[Cells, Rows]:
         self.require_trained()
         if self.reference_sizes_ is not None:
             raise ValueError(
                 "A query model has its reference's gene results. Call `finish()` on the reference first."
             )
-        cells, module = self.read(), deepcopy(self.module)
+        cells = self.read()
         split = [
             part
             for part in (self.train_indices, self.validation_indices, self.test_indices)
@@ -399,8 +411,7 @@ class TopicModel(BaseModelClass):
                 "This model was saved before the last step of training, which needs the cells that it was trained "
                 "on. Load it with those, and call `finish()`."
             )
-        self.results_ = posterior.finish(module, cells, np.sort(cells.rows(self.train_indices)))
-        return module
+        return cells, np.sort(cells.rows(self.train_indices))
 
     def _results(self) -> posterior.Results:
         if self.results_ is None:

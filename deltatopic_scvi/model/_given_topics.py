@@ -45,7 +45,7 @@ def train_to_proportions(
     self.results_ = self.stability_ = None
     sample, targets = cells.read(rows[theta.any(1)]), torch.tensor(theta[theta.any(1)])
     start_from_proportions(module, sample.to(self.device), targets.to(self.device))
-    self.is_trained, n_before = True, self.n_epochs
+    self.is_trained, self.is_numbered_, n_before = True, True, self.n_epochs
     with module.frozen(module.encoder):
         self.train(**train_kwargs | {"finish": False})
     if not self.trainer.interrupted:

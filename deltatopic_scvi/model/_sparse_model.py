@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from .._checks import require_choice, require_positive
+from .._checks import require_choice, require_column, require_positive
 from .._keys import loadings_key
-from ..data import Data
+from ..data import Data, find_column
 from ..nn import (
     DEFAULT_INCLUSION_PRIOR,
     DEFAULT_PROPORTION_PRIOR,
@@ -18,7 +18,7 @@ from ..nn import (
     SparseDecoder,
     SpikeSlab,
 )
-from ..posterior import GeneCalls
+from ..posterior import GeneCalls, call_by_sample
 from ..stats import q_values, top_genes
 from ._base import TopicModel
 from ._prior import InclusionPrior, as_kept, seeds_from
@@ -187,6 +187,7 @@ class SparseTopicModel(TopicModel):
         *,
         direction: str = "both",
         min_effect: float = 0,
+        sample_key: str | None = None,
         modality: str | None = None,
     ) -> pd.DataFrame:
         """Each topic's marker genes, with the false discovery rate held over the whole table.
@@ -201,6 +202,9 @@ class SparseTopicModel(TopicModel):
             `"up"` for raised genes alone, `"down"` for lowered ones, or `"both"`.
         min_effect
             The least size of a listed effect, as a natural-log fold change: 0.69 is twofold.
+        sample_key
+            A column of `obs` with donors or samples. They are then the replicates, and only effects that they share
+            are listed. This reads the counts of the model's data again.
 
         Returns
         -------
@@ -211,6 +215,8 @@ class SparseTopicModel(TopicModel):
         - `pip`: the probability that it isn't zero. `qvalue`: the lowest `fdr` at which it is listed.
         - `expression`, `detection`: the gene's mean count in the topic's cells, and the share of them that have any.
           For DeltaTopic these are spliced counts.
+        - `n_samples`, `n_samples_tested`, with `sample_key`: in how many samples the effect shows at half its size or
+          more, and how many have the topic. `pip` is then the probability that the effect is shared.
 
         Examples
         --------
@@ -224,6 +230,8 @@ class SparseTopicModel(TopicModel):
         columns = {"effect": effect, "sd": calls.sd.numpy(), "pip": calls.pip.numpy()}
         # The rate is held among the rows that were asked for.
         wanted = (effect * _DIRECTIONS[direction] >= 0) & (np.abs(effect) >= min_effect)
+        by_sample = {} if sample_key is None else self._by_sample(component, modality, sample_key)
+        columns["pip"] = by_sample.pop("pip", columns["pip"])
         columns["qvalue"] = np.full(effect.shape, np.inf)
         columns["qvalue"][wanted] = np.maximum(
             q_values(calls.pip.numpy()[wanted]), (1 - calls.pip.numpy()[wanted]) * _OWN_ERROR_SHARE
@@ -232,12 +240,24 @@ class SparseTopicModel(TopicModel):
         unknown = np.broadcast_to(np.float32("nan"), effect.shape)
         columns["expression"] = unknown if counts is None else counts.mean.numpy()
         columns["detection"] = unknown if counts is None else counts.detected.numpy()
+        columns |= by_sample
         genes, topics = np.nonzero(columns["qvalue"] <= fdr)
         order = np.lexsort((-np.abs(effect[genes, topics]), effect[genes, topics] < 0, places[topics]))
         genes, topics = genes[order], topics[order]
         names = self.registration.features(modality).index.to_numpy(object)
         labels = {"topic": np.array(self.topics, dtype=object)[places[topics]], "gene": names[genes]}
         return pd.DataFrame(labels | {name: values[genes, topics] for name, values in columns.items()})
+
+    def _by_sample(
+        self, component: str | None, modality: str | None, sample_key: str
+    ) -> dict[str, np.ndarray]:
+        (modality, component), data = self._locate(component, modality), self.data()
+        column = find_column(data, sample_key)
+        codes = pd.factorize(require_column(data.obs, sample_key, "obs") if column is None else column)[0]
+        decoder, calls = self.module.decoders[modality], self._results().calls[modality]
+        assert isinstance(decoder, SparseDecoder)
+        found = call_by_sample(self.module, decoder, self.read(), codes, calls, component)
+        return {name: values.numpy() for name, values in found._asdict().items()}
 
     def _feature_tables(self, modality: str) -> dict[str, pd.DataFrame]:
         components = self.module.spec.modalities[modality].components

@@ -28,7 +28,7 @@ DATA_FILE, MUDATA_FILE = "adata.h5ad", "mdata.h5mu"
 
 _ATTRIBUTES = (
     "init_params_", "registry_", "is_trained_", "history_", "train_indices_", "validation_indices_",
-    "test_indices_", "topic_names_", "stability_", "reference_sizes_", "results_",
+    "test_indices_", "topic_names_", "stability_", "reference_sizes_", "results_", "is_numbered_",
 )  # fmt: skip
 
 _KIND = "__kind__"

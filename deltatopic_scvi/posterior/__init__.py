@@ -1,5 +1,6 @@
 """What follows training: gene calls, dispersions and RNA velocity, as typed results."""
 
+from ._by_sample import call_by_sample
 from ._dynamics import FEW_MOLECULES, SCALES, cell_velocity, explain_delta, topic_rates, trusted_genes
 from ._finish import finish
 from ._results import Dynamics, GeneCalls, NoiseEstimates, Results
@@ -12,6 +13,7 @@ __all__ = [
     "GeneCalls",
     "NoiseEstimates",
     "Results",
+    "call_by_sample",
     "cell_velocity",
     "explain_delta",
     "finish",

@@ -1,5 +1,6 @@
-"""One model from many seeds."""
+"""One model from many fits, each to its own part of the cells."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,15 +9,16 @@ from anndata import AnnData
 from tqdm import tqdm
 
 from .._checks import stopped_by_ctrl_c
-from ..stats import STABLE, Fits
+from ..stats import Fits
 from ._refit import as_seeds, check_model_class, training_arguments
 
 _MAX_CELLS = 16_384
-_MIN_FITS, _FITS_TO_CHECK_AT, _MAX_FITS = 3, (10, 20, 40), 80
-_ENOUGH_CELLS = 0.99
-_MAX_TOPICS_OF_ALL_FITS = 10_240  # their products take 0.4 GB
-# Averaging does more for a topic than a single fit's last epochs would.
-_SINGLE_FIT_TOLERANCE = 1e-2
+_MIN_FITS, _DEFAULT_FITS = 3, 12
+_SHARE_OF_CELLS = 0.8
+"""The same cells give nearly the same fit whatever the seed, so each fit sees only this share of them."""
+_SINGLE_FIT_STEPS = 48
+"""The start has found the topics, and averaging does more for them than a single fit's later steps would."""
+_STEPS_AN_EPOCH, _LEAST_BATCH = 12, 128
 
 
 def consensus(
@@ -28,7 +30,7 @@ def consensus(
     progress: bool = True,
     **model_kwargs: Any,
 ) -> Any:
-    """Fit a model once for each seed, match the topics one to one, and fit one model to their average.
+    """Fit a model to several random 80% of the cells, match the topics, and fit one model to their average.
 
     Parameters
     ----------
@@ -37,8 +39,7 @@ def consensus(
     model_class
         `BALSAM`, `DeltaTopic` or `NoisyTopic`.
     seeds
-        The number of fits, or their seeds. Fewer are quicker, and leave fewer topics stable. By default
-        10 fits are doubled, up to 80, until stable topics hold 99% of the cells.
+        The number of fits, by default 12, or the seeds that choose their cells.
     train_kwargs
         For each fit's `train`.
     progress
@@ -48,41 +49,33 @@ def consensus(
 
     Returns
     -------
-    A trained model like any other. Its `get_topic_stability()` says which topics other seeds would give
+    A trained model like any other. Its `get_topic_stability()` says which topics other cells would give
     again, and is saved with it.
 
     Examples
     --------
     >>> DeltaTopic.setup_anndata(adata)
-    >>> model = dt.tl.consensus(adata, DeltaTopic, n_topics=16)
+    >>> model = dt.tl.consensus(adata, DeltaTopic)
     >>> model.get_topic_stability().query("stable")
     """
     check_model_class(adata, model_class)
-    listed = as_seeds(_MAX_FITS if seeds is None else seeds, _MIN_FITS)
+    listed = as_seeds(_DEFAULT_FITS if seeds is None else seeds, _MIN_FITS)
     arguments = training_arguments(train_kwargs)
     rows = np.sort(np.random.default_rng(0).permutation(adata.n_obs)[:_MAX_CELLS])
-    proportions = []
-    with tqdm(desc="Consensus", total=len(listed), unit=" fits", disable=not progress) as bar:
-        for seed in listed:
-            model = model_class(adata, **model_kwargs)
-            with stopped_by_ctrl_c(model):
-                model.train(seed=seed, **{"tolerance": _SINGLE_FIT_TOLERANCE} | arguments | {"finish": False})
-            model_kwargs["n_topics"] = model.n_topics  # the first fit's, if it came from the data
-            proportions.append(model.get_latent_representation(indices=rows))
-            bar.update()
-            if seeds is None and len(proportions) in _FITS_TO_CHECK_AT and _are_enough(proportions):
-                bar.total = len(proportions)
-                break
+    proportions, n_seen = [], min(math.ceil(_SHARE_OF_CELLS * adata.n_obs), _MAX_CELLS)
+    n_epochs = math.ceil(_SINGLE_FIT_STEPS / min(math.ceil(n_seen / _LEAST_BATCH), _STEPS_AN_EPOCH))
+    for seed in tqdm(listed, "Consensus", unit=" fits", disable=not progress):
+        seen, unseen = map(np.sort, np.split(np.random.default_rng(seed).permutation(adata.n_obs), [n_seen]))
+        quick = {
+            "max_epochs": n_epochs,
+            "datasplitter_kwargs": {"external_indexing": [seen, seen[:0], unseen]},
+        }
+        model = model_class(adata, **model_kwargs)
+        with stopped_by_ctrl_c(model):
+            model.train(seed=seed, **quick | arguments | {"finish": False})
+        model_kwargs["n_topics"] = model.n_topics  # the first fit's, if it came from the data
+        proportions.append(model.get_latent_representation(indices=rows, refine=False))
     with stopped_by_ctrl_c(model):
         model.train_to_proportions(Fits(np.stack(proportions)).average(), rows, seed=seed, **arguments)
     model.measure_stability(proportions, rows)
     return model
-
-
-def _are_enough(proportions: list[np.ndarray]) -> bool:
-    """Whether nearly every cell already belongs to a stable topic, or twice the fits would be too large."""
-    if 2 * len(proportions) * proportions[0].shape[1] > _MAX_TOPICS_OF_ALL_FITS:
-        return True
-    fits = Fits(np.stack(proportions))
-    theta = fits.average()
-    return bool((fits.agreement(theta)[1] >= STABLE)[theta.argmax(1)].mean() >= _ENOUGH_CELLS)

@@ -18,6 +18,8 @@ from ._selection import TopicSelection
 _NEGLIGIBLE_SHARE = 0.01
 _NEGLIGIBLE_GAIN = 1e-3
 _CELL_ERRORS = 2
+_FILLED = 0.9
+"""A fit that uses this share of its topics, less one, may have been held back by their number."""
 
 
 def select_n_topics(
@@ -26,7 +28,7 @@ def select_n_topics(
     n_topics: Iterable[int] = (4, 8, 16, 32, 64),
     *,
     inclusion_prior: float | Iterable[float] | None = None,
-    seeds: int | Iterable[int] = 3,
+    seeds: int | Iterable[int] = 1,
     train_kwargs: Mapping[str, Any] | None = None,
     progress: bool = True,
     **model_kwargs: Any,
@@ -49,7 +51,8 @@ def select_n_topics(
     inclusion_prior
         Values of π to try with each, for BALSAM and DeltaTopic. By default the model's own.
     seeds
-        The number of fits of each setting, or their seeds. The first also decides what is held out.
+        The number of fits of each setting, or their seeds. Fits differ little between seeds. The first
+        also decides what is held out.
     train_kwargs
         For each fit's `train`.
     progress
@@ -86,14 +89,20 @@ def select_n_topics(
     # The test cells are no validation set, or early stopping would see them.
     split = {"external_indexing": [held_out.train_rows, held_out.train_rows[:0], held_out.test_rows]}
     fits, by_cell = [], []
+    largest: dict[tuple[Any, int], tuple[int, np.ndarray]] = {}
     for setting, seed in tqdm(
         list(product(settings, seeds)), "Selecting", unit=" fits", disable=not progress
     ):
-        model = model_class(adata, **setting, **model_kwargs)
-        with stopped_by_ctrl_c(model):
-            model.train(seed=seed, datasplitter_kwargs=split, **arguments | {"finish": False})
-        by_cell.append(held_out.gains(model))
-        fits.append(setting | {"seed": seed, "gain": by_cell[-1].mean()})
+        # Once a fit has left topics empty, a larger number gives the same model again.
+        if (found := largest.get(others := (setting.get("inclusion_prior"), seed))) is None:
+            model = model_class(adata, **setting, **model_kwargs)
+            with stopped_by_ctrl_c(model):
+                model.train(seed=seed, datasplitter_kwargs=split, **arguments | {"finish": False})
+            found = model.module.n_topics, held_out.gains(model)
+            if found[0] < _FILLED * setting["n_topics"] - 1:
+                largest[others] = found
+        by_cell.append(found[1])
+        fits.append(setting | {"seed": seed, "gain": found[1].mean(), "n_used": found[0]})
     return _recommend(pd.DataFrame(fits), pd.DataFrame(by_cell), list(grid))
 
 

@@ -17,7 +17,7 @@ class TopicSelection:
     table: pd.DataFrame
     """One row per setting, with the mean `gain` over seeds, its standard error `se`, and `recommended`."""
     fits: pd.DataFrame
-    """One row per fit, with its `seed` and `gain`."""
+    """One row per fit, with its `seed`, its `gain`, and `n_used`, the number of topics that aren't empty."""
 
     def __repr__(self) -> str:
         prior = "" if self.inclusion_prior is None else f", inclusion_prior={self.inclusion_prior:g}"

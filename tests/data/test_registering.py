@@ -137,10 +137,11 @@ def test_awkward_counts_disturb_no_other_cell(counts, trained, damage):
     assert dt.tl.match_topics(theta[20:], clean[20:])["correlation"].min() > 0.98
 
 
-def test_an_empty_cell_gets_even_proportions(counts, trained):
+def test_an_empty_cell_gets_the_priors_proportions(counts, trained):
     for layer in small.LAYERS:
         counts.layers[layer] = counts.layers[layer] * 0
-    np.testing.assert_allclose(trained.get_latent_representation(counts, [0]), 1 / 3, atol=1e-3)
+    typical = trained.module.prior.centre.detach().softmax(0)
+    np.testing.assert_allclose(trained.get_latent_representation(counts, [0])[0], typical, atol=0.01)
 
 
 def test_real_em_counts_train():

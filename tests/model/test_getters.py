@@ -20,9 +20,9 @@ def test_refinement_reaches_each_cells_posterior_mode(trained):
     cells, module, weights = trained.read().read(), trained.module, trained.module.weights()[0]
 
     def slope(refine):
-        z = torch.tensor(trained.get_latent_representation(refine=refine)).log()
-        z = (z - z.mean(1, keepdim=True)).requires_grad_()
-        total = module.log_likelihood(cells, z.softmax(1), weights)[0] - z.square().sum() / 2
+        z = module.best_logits(cells, weights, refine=refine)[0].requires_grad_()
+        prior = torch.distributions.Normal(module.prior.centre, module.prior.sd).log_prob(z).sum()
+        total = module.log_likelihood(cells, z.softmax(1), weights)[0] + prior
         return torch.autograd.grad(total, z)[0].abs().amax(1)
 
     # The number of steps is fixed, so the odd cell stops a little short.
@@ -61,9 +61,11 @@ def test_scores_agree_with_each_other_and_the_history(trained):
     assert trained.get_perplexity() == pytest.approx(np.exp(-elbo * 300 / molecules))
 
 
-def test_marginal_likelihood_equals_a_numerical_integral():
+@pytest.mark.parametrize("prior", ["normal", "sparse"])
+def test_marginal_likelihood_equals_a_numerical_integral(prior):
     model = small.train(
-        small.build(small.simulate(n_topics=2, depth=60), dt.BALSAM, n_topics=2), max_epochs=100
+        small.build(small.simulate(n_topics=2, depth=60), dt.BALSAM, n_topics=2, proportion_prior=prior),
+        max_epochs=60,
     )
     counts = model.adata.X[3].toarray()[0].astype(int)
     loadings, bias = (
@@ -71,11 +73,15 @@ def test_marginal_likelihood_equals_a_numerical_integral():
         model.module.decoders["rna"].bias.detach().numpy()[0],
     )
     # With two topics, only the difference of the logits matters.
-    differences = np.linspace(-9, 9, 400)
+    differences = np.linspace(-30, 30, 1200)
+    centres, sd = (torch.zeros(2) + model.module.prior.centre).tolist(), model.module.prior.sd
     theta = 1 / (1 + np.exp(np.outer(differences, [-1, 1])))
     log_density = stats.dirichlet_multinomial.logpmf(counts, np.exp(theta @ loadings.T + bias), counts.sum())
     expected = np.log(
-        integrate.trapezoid(np.exp(log_density) * stats.norm.pdf(differences, 0, 2**0.5), differences)
+        integrate.trapezoid(
+            np.exp(log_density) * stats.norm.pdf(differences, centres[0] - centres[1], sd * 2**0.5),
+            differences,
+        )
     )
     assert model.get_marginal_ll(indices=[3] * 20, n_mc_samples=500) == pytest.approx(expected, abs=0.1)
 

@@ -9,25 +9,12 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 import deltatopic_scvi as dt
-from deltatopic_scvi.train import _plan
 from tests import small
 
-HELD = [0, 2, 3]
+HELD = [0, 1, 2]
 
 
-@pytest.fixture
-def start_with_three(counts, monkeypatch):
-    start, theta = _plan.start_from_data, torch.tensor(counts.obsm["theta"], dtype=torch.float32)
-
-    def three_topics(module, sample, generator):
-        module.resize(3, HELD)
-        start(module, sample, generator, theta)
-
-    monkeypatch.setattr(_plan, "start_from_data", three_topics)
-
-
-@pytest.mark.usefixtures("start_with_three")
-@pytest.mark.parametrize(("name", "n_topics"), [("DeltaTopic", 70), ("NoisyTopic", 5), ("BALSAM", None)])
+@pytest.mark.parametrize(("name", "n_topics"), [("DeltaTopic", 70), ("NoisyTopic", 5), ("BALSAM", 4)])
 def test_surplus_topics_are_exactly_empty_in_every_result(counts, tmp_path, name, n_topics):
     model = small.build(counts, getattr(dt, name), n_topics=n_topics)
     assert model.n_topics == n_topics
@@ -35,7 +22,7 @@ def test_surplus_topics_are_exactly_empty_in_every_result(counts, tmp_path, name
     with pytest.warns(UserWarning, match="no batch that is new"):
         query = type(model).load_query_data(counts.copy(), tmp_path)
     for fit in (model, dt.model.TopicModel.load(tmp_path, counts.copy(), "cpu"), query):
-        assert (fit.module.n_topics, fit.n_topics) == (3, n_topics or 4)
+        assert (fit.module.n_topics, fit.n_topics) == (3, n_topics)
         fit.annotate()
         for table in (
             fit.get_proportions(),
@@ -45,11 +32,10 @@ def test_surplus_topics_are_exactly_empty_in_every_result(counts, tmp_path, name
             assert np.flatnonzero(table.to_numpy().any(0)).tolist() == HELD
         np.testing.assert_array_equal(fit.get_latent_representation(), model.get_latent_representation())
     if name == "BALSAM":
-        assert set(model.get_gene_table()["topic"]) == {"topic_0", "topic_2", "topic_3"}
-        assert model.get_top_genes(20).notna().sum().tolist() == [20, 0, 20, 20]
+        assert set(model.get_gene_table()["topic"]) == {"topic_0", "topic_1", "topic_2"}
+        assert model.get_top_genes(20).notna().sum().tolist() == [20, 20, 20, 0]
 
 
-@pytest.mark.usefixtures("start_with_three")
 def test_a_checkpoint_brings_its_number_of_topics(counts, tmp_path):
     def press(trainer, _plan):
         if trainer.current_epoch == 2:
@@ -97,6 +83,7 @@ def test_an_untrained_model_takes_given_topics_and_leaves_an_empty_one_empty(cou
 def test_new_names_reach_tables_annotations_and_files(counts, tmp_path):
     model = small.fit(counts)
     model.annotate()
+    model.module.prior.is_program[2] = True
     before, names = counts.copy(), ["T cells", "topic_1", "topic_0"]
     model.rename_topics({"topic_0": "T cells", "topic_2": "topic_0"})
     model.save(tmp_path)
@@ -107,6 +94,7 @@ def test_new_names_reach_tables_annotations_and_files(counts, tmp_path):
     np.testing.assert_array_equal(counts.obs[names], before.obsm["X_topics"])
     pd.testing.assert_series_equal(counts.obs["topic"].cat.codes, before.obs["topic"].cat.codes)
     assert "topic_2" not in counts.obs
+    assert counts.uns["topics"]["programs"] == ["topic_0"]
     for wrong, message in [
         (["a", "a", "b"], "repeats"),
         (["a"], "each of the 3"),

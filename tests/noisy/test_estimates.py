@@ -68,10 +68,12 @@ def test_single_membership_recovers_clusters():
 
 
 def test_single_membership_sums_the_assignment_out():
-    adata = simulate(200, 20, 3, mean_sd=0.3)  # so weak that many cells are in doubt
+    adata = simulate(200, 20, 3)
     model = fit(adata, 3, membership="single", max_epochs=2)
     module, cells = model.module, model.read().read()
     decoder = module.decoders["rna"]
+    assert module.n_topics == 3
+    decoder.loadings.data *= 0.25  # so that many cells are in doubt
     counts = cells.counts["counts"].to_dense().double()[:, :, None]
     shape, means = (-decoder.log_dispersions().double()).exp(), decoder.topic_means() / decoder.topic_scales
     rate = shape / (means * decoder.topic_scales.detach() * counts.sum(1, keepdim=True))

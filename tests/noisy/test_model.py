@@ -31,7 +31,7 @@ GENE_GETTERS = [
     ids=str,
 )
 def test_awkward_data_trains_and_results_survive_a_load_without_it(options, tmp_path):
-    adata = simulate(90, 31, 3)
+    adata = simulate(90, 31, 3, mean_sd=1.5)
     counts = adata.X.toarray()
     counts[0], counts[:, 0], counts[5, 5] = 0, 0, 1e5
     adata.X = sparse.csr_matrix(counts)
@@ -49,7 +49,7 @@ def test_awkward_data_trains_and_results_survive_a_load_without_it(options, tmp_
     np.testing.assert_allclose(loaded.get_latent_representation(adata[:, ::-1].copy()), theta, atol=1e-3)
     assert np.isfinite(model.get_elbo() + model.get_marginal_ll(n_mc_samples=2))
     if "dispersion" not in options and model.n_topics > 1:
-        pair = model.topics[1:]
+        pair = model.topics[1:] if "labels_key" in options else model.topics[:2]
         pd.testing.assert_frame_equal(
             loaded.get_differential_noise(*pair, 1), model.get_differential_noise(*pair, 1)
         )
@@ -75,7 +75,7 @@ def test_loadings_and_top_genes_are_the_true_fold_changes(conditions):
 
 def test_draws_have_the_reported_mean_and_variance(conditions):
     module, cells = conditions.module, conditions.read().read()
-    theta = module.proportions(cells, conditions.module.weights()[0], refine=False)
+    theta = module.mixtures(cells, conditions.module.weights()[0], refine=False)
     drawn = module.decoders["rna"].sample(
         "counts", cells, theta, module.weights()[0], np.random.default_rng(0)
     )

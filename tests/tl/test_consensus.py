@@ -7,7 +7,6 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 import deltatopic_scvi as dt
 from deltatopic_scvi.stats._alignment import Fits
-from deltatopic_scvi.tl._consensus import _are_enough
 from tests import small
 
 QUICK = {"max_epochs": 12, "accelerator": "cpu"}
@@ -61,19 +60,16 @@ def test_the_consensus_finds_the_truth_and_saves(name, options, tmp_path):
     assert np.allclose(loaded.get_latent_representation(adata), theta)
 
 
-@pytest.mark.parametrize(("noise", "n_topics", "enough"), [(0.01, 3, True), (1, 3, False), (1, 600, True)])
-def test_fits_are_added_while_cells_lie_in_unstable_topics(noise, n_topics, enough):
-    rng = np.random.default_rng(0)
-    theta = rng.dirichlet(np.ones(n_topics), 200)
-    assert _are_enough([theta + noise * rng.normal(size=theta.shape) for _ in range(10)]) == enough
-
-
-def test_easy_data_stops_at_ten_fits(capsys):
-    adata = small.simulate()
+def test_each_fit_sees_its_own_cells_and_the_number_of_topics_comes_from_the_data():
+    adata, seen = small.simulate(), []
+    watcher = LambdaCallback(on_fit_start=lambda trainer, _: seen.append(tuple(trainer.datamodule.train_idx)))
     dt.BALSAM.setup_anndata(adata)
-    model = dt.tl.consensus(adata, dt.BALSAM, n_topics=3, train_kwargs=QUICK)
-    assert "10/10" in capsys.readouterr().err
-    assert model.get_topic_stability()["stable"].all()
+    model = dt.tl.consensus(
+        adata, dt.BALSAM, seeds=3, train_kwargs=QUICK | {"callbacks": [watcher]}, progress=False
+    )
+    assert [len(rows) for rows in seen] == [240, 240, 240, 300, 300]
+    assert len(set(seen)) == 4
+    assert model.get_topic_stability()["stable"].tolist() == [True] * 3
 
 
 def test_seeded_topics_keep_their_names():

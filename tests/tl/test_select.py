@@ -2,6 +2,7 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback
 from matplotlib.figure import Figure
 
 import deltatopic_scvi as dt
@@ -20,6 +21,14 @@ def test_picks_the_true_number(name):
     result = dt.tl.select_n_topics(adata, model_class, [8, 2, 4], **QUICK)
     assert result.n_topics == 4
     assert repr(adata) == before
+
+
+def test_numbers_beyond_what_the_data_holds_are_fitted_once():
+    adata, fits = small.simulate(), []
+    dt.BALSAM.setup_anndata(adata)
+    options = {"max_epochs": 2, "callbacks": [LambdaCallback(on_fit_start=lambda *_: fits.append(1))]}
+    result = dt.tl.select_n_topics(adata, dt.BALSAM, [2, 8, 16, 64], train_kwargs=options, progress=False)
+    assert (len(fits), result.n_topics, result.fits["n_used"].tolist()) == (2, 8, [2, 3, 3, 3])
 
 
 def test_priors_on_backed_data_with_repeated_gene_names(tmp_path):

@@ -22,7 +22,7 @@ def test_a_step_on_resident_counts_reads_nothing_back_from_the_device(trained):
     minibatch = trained.read().read().to(torch.device("meta")).take(np.array([5, 1, 3]))
     module(minibatch, loss_kwargs={"n_obs": 300})[2].loss.backward()
     assert all(p.grad.is_meta for p in module.parameters() if p.requires_grad)
-    assert module.proportions(minibatch, module.weights()[0], refine=True).shape == (3, 3)
+    assert module.mixtures(minibatch, module.weights()[0], refine=True).shape == (3, 3)
 
 
 def test_the_plain_torch_path_fits_what_the_tuned_one_does(counts, trained, monkeypatch):

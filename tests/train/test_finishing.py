@@ -57,8 +57,8 @@ def test_fits_in_threads_keep_their_seeds_and_leave_the_global_generator(counts)
         return small.fit(counts.copy(), seed=seed).get_loadings("rho").to_numpy()
 
     state = torch.get_rng_state()
-    with ThreadPoolExecutor(2) as threads:
+    with ThreadPoolExecutor(2) as threads, ThreadPoolExecutor(1) as thread:
         together = list(threads.map(fit, [1, 2]))
-    np.testing.assert_allclose(together, [fit(1), fit(2)], atol=1e-4)
+        np.testing.assert_array_equal(together, list(thread.map(fit, [1, 2])))
     assert np.abs(together[0] - together[1]).max() > 0.01
     assert torch.equal(state, torch.get_rng_state())

@@ -129,6 +129,7 @@ def test_scvis_checkpoints_load(counts, tmp_path):
     saver = SaveCheckpoint(dirpath=tmp_path, load_best_on_end=True)
     model = small.fit(counts, callbacks=[saver])
     best = dt.DeltaTopic.load(saver.best_model_path, counts, "cpu")
+    best.finish()
     np.testing.assert_array_equal(best.get_loadings("rho"), model.get_loadings("rho"))
 
 
