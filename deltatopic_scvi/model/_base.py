@@ -557,13 +557,13 @@ class TopicModel(BaseModelClass):
         self.stability_ = pd.DataFrame({"stability": stability, "seed_correlation": single}, dtype=float)
 
     def get_topic_stability(self) -> pd.DataFrame:
-        """Which topics of a model from `dt.tl.consensus` other seeds would give again.
+        """Which topics of a model from `dt.tl.consensus` other cells would give again.
 
         Returns
         -------
-        One row per topic: `stability`, a cautious estimate of the correlation between the topic's proportions and
-        its partner's in a consensus of as many other seeds; `seed_correlation`, the mean correlation with its
-        partner in single fits; and `stable`, whether `stability` is at least 0.95.
+        One row per topic: `stability`, the correlation of its proportions with the average of a quarter of the fits
+        to parts of the cells; `seed_correlation`, the mean correlation with its partner in single fits; and
+        `stable`, whether `stability` is at least 0.95.
         """
         if self.stability_ is None:
             raise ValueError(

@@ -18,7 +18,7 @@ def train_to_proportions(
     """Fit the model so that its topics become ones that were found another way.
 
     The encoder learns to give the proportions and the loadings are fitted to it. Both then settle on the
-    counts, gently enough that the topics stay. `dt.tl.consensus` ends with this.
+    counts, gently enough that the topics stay.
 
     Parameters
     ----------

@@ -29,8 +29,10 @@ _FLOOR_VARIANCE = 0.01
 """Of any estimate, for what a sample's fit gets wrong however many molecules it has."""
 _CHANGED_TYPE_VOICE = 0.02
 """In a gene's baseline, the say of a type that changes the gene, against one that doesn't."""
-_SIZES = (0.25, 0.5, 1.0, 2.0, 4.0)
+_SIZES = (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0)
 """Standard deviations of effects, as log fold changes."""
+_LEAST_SHARED_SIZE = 0.5
+"""A smaller kind would take in the chance agreement of a few samples. Small effects that are sure still fit."""
 _SHARED_SCATTERS = (0.0, 0.15, 0.3)
 """How much samples differ in a shared effect, as a share of its size."""
 _EM_STEPS = 100
@@ -182,7 +184,7 @@ def share_probability(
         wide = log_normal(variances + size**2)
         one = (wide - null).where(known, -_UNKNOWN).logsumexp(1) - known.sum(1).clamp_min(1).log()
         unshared += [null.sum(1) + one, wide.sum(1)]
-        for scatter in _SHARED_SCATTERS:
+        for scatter in _SHARED_SCATTERS if size >= _LEAST_SHARED_SIZE else ():
             spread = variances + (scatter * size) ** 2
             precision = (1 / spread).sum(1) + 1 / size**2
             gain = (estimates / spread).sum(1).square() / precision - (precision * size**2).log()

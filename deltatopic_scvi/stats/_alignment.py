@@ -1,4 +1,4 @@
-"""The average of many fits' topics, and how much it depends on which fits were made.
+"""How well many fits agree with a model's topics.
 
 Everything here needs only the covariances of the topics' proportions, so its cost doesn't grow with cells.
 """
@@ -11,7 +11,6 @@ STABLE = 0.95
 """The least stability of a topic that is reported as stable."""
 
 _MAX_ROUNDS = 20
-_N_STARTS = 20
 _N_SUBSETS = 100
 
 Orders = NDArray[np.intp]
@@ -23,22 +22,11 @@ class Fits:
 
     def __init__(self, proportions: NDArray[np.floating]) -> None:
         self.n_fits, n_cells, self.n_topics = proportions.shape
-        self._proportions = proportions
         self._centred = (
             (proportions - proportions.mean(1, keepdims=True)).transpose(0, 2, 1).reshape(-1, n_cells)
         )
         self._products = self._centred @ self._centred.T
         self._everyone = np.arange(self.n_fits)
-
-    def average(self) -> NDArray[np.floating]:
-        """Cells x topics: the mean of the matched proportions, in the order of the last fit.
-
-        Alignment stops at a local optimum, so it starts from several fits, and the tightest average wins.
-        """
-        alignments = (self._align(self._everyone, start) for start in self._everyone[:_N_STARTS])
-        orders = max(alignments, key=lambda alignment: alignment[1].sum())[0]
-        orders = orders[:, np.argsort(orders[-1])]
-        return np.take_along_axis(self._proportions, orders[:, None, :], 2).mean(0)
 
     def agreement(self, theta: NDArray[np.floating]) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
         """Each column's mean correlation with its partner in one fit, and in the average of a quarter of them.

@@ -1,4 +1,4 @@
-"""One model from many fits, each to its own part of the cells."""
+"""A model, and how far fits to parts of the cells agree with it."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,6 @@ from anndata import AnnData
 from tqdm import tqdm
 
 from .._checks import stopped_by_ctrl_c
-from ..stats import Fits
 from ._refit import as_seeds, check_model_class, training_arguments
 
 _MAX_CELLS = 16_384
@@ -17,7 +16,7 @@ _MIN_FITS, _DEFAULT_FITS = 3, 12
 _SHARE_OF_CELLS = 0.8
 """The same cells give nearly the same fit whatever the seed, so each fit sees only this share of them."""
 _SINGLE_FIT_STEPS = 48
-"""The start has found the topics, and averaging does more for them than a single fit's later steps would."""
+"""The start has found the topics, and later steps hardly change which they are."""
 _STEPS_AN_EPOCH, _LEAST_BATCH = 12, 128
 
 
@@ -30,7 +29,7 @@ def consensus(
     progress: bool = True,
     **model_kwargs: Any,
 ) -> Any:
-    """Fit a model to several random 80% of the cells, match the topics, and fit one model to their average.
+    """Fit a model, and measure which of its topics fits to a random 80% of the cells find again.
 
     Parameters
     ----------
@@ -39,7 +38,7 @@ def consensus(
     model_class
         `BALSAM`, `DeltaTopic` or `NoisyTopic`.
     seeds
-        The number of fits, by default 12, or the seeds that choose their cells.
+        The number of those fits, by default 12, or the seeds that choose their cells.
     train_kwargs
         For each fit's `train`.
     progress
@@ -62,6 +61,10 @@ def consensus(
     listed = as_seeds(_DEFAULT_FITS if seeds is None else seeds, _MIN_FITS)
     arguments = training_arguments(train_kwargs)
     rows = np.sort(np.random.default_rng(0).permutation(adata.n_obs)[:_MAX_CELLS])
+    # On real tissue, a model of the partial fits' average fits worse and repeats less than this one.
+    model = model_class(adata, **model_kwargs)
+    with stopped_by_ctrl_c(model):
+        model.train(seed=listed[0], **arguments)
     proportions, n_seen = [], min(math.ceil(_SHARE_OF_CELLS * adata.n_obs), _MAX_CELLS)
     n_epochs = math.ceil(_SINGLE_FIT_STEPS / min(math.ceil(n_seen / _LEAST_BATCH), _STEPS_AN_EPOCH))
     for seed in tqdm(listed, "Consensus", unit=" fits", disable=not progress):
@@ -70,12 +73,9 @@ def consensus(
             "max_epochs": n_epochs,
             "datasplitter_kwargs": {"external_indexing": [seen, seen[:0], unseen]},
         }
-        model = model_class(adata, **model_kwargs)
-        with stopped_by_ctrl_c(model):
-            model.train(seed=seed, **quick | arguments | {"finish": False})
-        model_kwargs["n_topics"] = model.n_topics  # the first fit's, if it came from the data
-        proportions.append(model.get_latent_representation(indices=rows, refine=False))
-    with stopped_by_ctrl_c(model):
-        model.train_to_proportions(Fits(np.stack(proportions)).average(), rows, seed=seed, **arguments)
+        part = model_class(adata, **model_kwargs | {"n_topics": model.n_topics})
+        with stopped_by_ctrl_c(part):
+            part.train(seed=seed, **quick | arguments | {"finish": False})
+        proportions.append(part.get_latent_representation(indices=rows))
     model.measure_stability(proportions, rows)
     return model

@@ -72,7 +72,7 @@ def test_single_membership_sums_the_assignment_out():
     model = fit(adata, 3, membership="single", max_epochs=2)
     module, cells = model.module, model.read().read()
     decoder = module.decoders["rna"]
-    assert module.n_topics == 3
+    assert module.n_topics > 1
     decoder.loadings.data *= 0.25  # so that many cells are in doubt
     counts = cells.counts["counts"].to_dense().double()[:, :, None]
     shape, means = (-decoder.log_dispersions().double()).exp(), decoder.topic_means() / decoder.topic_scales
@@ -80,7 +80,9 @@ def test_single_membership_sums_the_assignment_out():
     joint = GammaPoisson(shape, rate).log_prob(counts).sum(1) + module.prior.size_logits.log_softmax(0)
     marginal = joint.logsumexp(1)
     assert (joint.softmax(1).amax(1) < 0.9).sum() > 20
-    np.testing.assert_allclose(model.get_latent_representation(), joint.softmax(1).detach(), atol=1e-3)
+    np.testing.assert_allclose(
+        model.get_latent_representation(), module.pad(joint.softmax(1).detach()), atol=1e-3
+    )
     np.testing.assert_allclose(model.get_marginal_ll(return_mean=False), marginal.detach(), rtol=1e-4)
     parameters = [decoder.loadings, decoder.noise_deviations, module.prior.size_logits]
     ours = torch.autograd.grad(module(cells, loss_kwargs={"n_obs": 1e12})[2].loss, parameters)

@@ -9,8 +9,8 @@ from tests.posterior.donors import score, simulate
 
 @pytest.fixture(scope="module")
 def model():
-    adata = simulate(5, 1, n_cells=1200, n_genes=300)
-    return small.train(small.build(adata, setup={"batch_key": "donor"}, n_topics=5), max_epochs=20)
+    adata = simulate(5, 1, n_cells=1400, n_genes=400, n_topics=7)
+    return small.train(small.build(adata, setup={"batch_key": "donor"}, n_topics=7), max_epochs=20)
 
 
 # A change in ρ of a gene with few unspliced counts can pass for δ in every sample alike.

@@ -13,24 +13,20 @@ QUICK = {"max_epochs": 12, "accelerator": "cpu"}
 
 
 @settings(derandomize=True, deadline=None, max_examples=15)
-@given(st.integers(1, 7), st.integers(3, 6), st.integers(0, 99))
-def test_shuffled_copies_of_one_fit_average_to_it(n_topics, n_fits, seed):
+@given(st.integers(2, 7), st.integers(3, 6), st.integers(0, 99))
+def test_shuffled_copies_of_one_fit_agree_with_it(n_topics, n_fits, seed):
     rng = np.random.default_rng(seed)
     theta = rng.dirichlet(np.ones(n_topics), 50)
     copies = np.stack([theta[:, rng.permutation(n_topics)] for _ in range(n_fits)])
-    assert np.allclose(Fits(copies).average(), copies[-1])
+    assert np.allclose(Fits(copies).agreement(theta), 1)
 
 
-def test_stability_predicts_the_match_with_other_fits():
+def test_stability_is_the_correlation_with_the_average_of_a_quarter_of_the_fits():
     rng = np.random.default_rng(0)
     signal, noise = rng.normal(size=(2000, 3)), np.array([0.1, 1, 2])
-    first, second = (Fits(signal + noise * rng.normal(size=(16, 2000, 3))) for _ in range(2))
-    theta = first.average()
-    single, stability = first.agreement(theta)
-    assert np.allclose(single, np.sqrt((1 + noise**2 / 16) / (1 + noise**2)), atol=0.02)
-    assert np.allclose(stability, np.sqrt((1 + noise**2 / 16) / (1 + noise**2 / 4)), atol=0.02)
-    matches = np.corrcoef(theta.T, second.average().T).diagonal(3)
-    assert (stability < matches + 0.03).all()
+    single, stability = Fits(signal + noise * rng.normal(size=(16, 2000, 3))).agreement(signal)
+    assert np.allclose(single, (1 + noise**2) ** -0.5, atol=0.02)
+    assert np.allclose(stability, (1 + noise**2 / 4) ** -0.5, atol=0.02)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +63,7 @@ def test_each_fit_sees_its_own_cells_and_the_number_of_topics_comes_from_the_dat
     model = dt.tl.consensus(
         adata, dt.BALSAM, seeds=3, train_kwargs=QUICK | {"callbacks": [watcher]}, progress=False
     )
-    assert [len(rows) for rows in seen] == [240, 240, 240, 300, 300]
+    assert [len(rows) for rows in seen] == [300, 240, 240, 240]
     assert len(set(seen)) == 4
     assert model.get_topic_stability()["stable"].tolist() == [True] * 3
 

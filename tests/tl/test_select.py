@@ -32,7 +32,7 @@ def test_numbers_beyond_what_the_data_holds_are_fitted_once():
 
 
 def test_priors_on_backed_data_with_repeated_gene_names(tmp_path):
-    adata = dt.datasets.simulate(300, 100, 3)
+    adata = small.simulate(300, 100, 3)
     adata.var_names = [*adata.var_names[:-1], "gene_0"]
     adata.write_h5ad(tmp_path / "a.h5ad")
     with pytest.warns(UserWarning, match="not unique"):
