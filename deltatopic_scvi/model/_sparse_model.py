@@ -234,7 +234,7 @@ class SparseTopicModel(TopicModel):
         columns["pip"] = by_sample.pop("pip", columns["pip"])
         columns["qvalue"] = np.full(effect.shape, np.inf)
         columns["qvalue"][wanted] = np.maximum(
-            q_values(calls.pip.numpy()[wanted]), (1 - calls.pip.numpy()[wanted]) * _OWN_ERROR_SHARE
+            q_values(columns["pip"][wanted]), (1 - columns["pip"][wanted]) * _OWN_ERROR_SHARE
         )
         counts = self._results().counts.get(self.registration.layer(None, modality))
         unknown = np.broadcast_to(np.float32("nan"), effect.shape)
