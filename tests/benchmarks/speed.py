@@ -1,9 +1,9 @@
-"""Time, peak memory and held-out gain, ours and the peers', on the same data and threads.
+"""Time and peak memory, ours and the peers', on the same data and threads.
 
-    python -m tests.benchmarks.speed [peers] [atlas] [interfaces] [compile] [ddp] [--device cuda]
+    python -m tests.benchmarks.speed [section ...] [--device cuda]
 
-Each job runs in a process of its own, on Linux. The first run of `peers` builds an environment for the
-authors' package, and the first of `atlas` writes 19 GB of simulated counts, both under `--cache`.
+Each job runs in a process of its own, on Linux. `data` writes 19 GB of simulated counts under `--cache`, once.
+`pancreas` runs only if it is named: it takes twenty minutes, and builds an environment for the authors' package.
 """
 
 import argparse
@@ -20,6 +20,13 @@ AUTHORS_REQUIREMENTS = [
     "setuptools<80",
 ]  # fmt: skip
 AUTHORS_EPOCHS = 1000
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "", "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2", "OPENBLAS_CORETYPE": "Haswell",
+}  # fmt: skip
+ATLAS, FEW_CELLS, MANY_TOPICS = {"n_cells": 227_331}, {"n_cells": 500}, {"n_cells": 8000, "n_topics": 128}
+USUAL = {"n_cells": 3000, "n_genes": 2000, "n_topics": 8}
+TENFOLD = [USUAL | {name: 10 * size} for name, size in USUAL.items()]
 
 
 def run(job, options, python=sys.executable, environment=None, **arguments):
@@ -56,7 +63,7 @@ def authors_python(options):
     return python
 
 
-def peers(options):
+def pancreas(options):
     python = authors_python(options)
     run("speed_peers.export", options)
     sizes = (128, 512, 2048) if options.device == "cuda" else (64, 128, 256, 1024)
@@ -79,26 +86,54 @@ def peers(options):
         print(f"=> {run(f'speed_peers.{peer}', options)['seconds'] / ours['seconds']:.1f}x faster")
 
 
-def atlas(options):
-    run("speed_jobs.write_atlas", options)
-    run("speed_jobs.fit_atlas", options, name="atlas", n_cells=22_733)
-    in_memory = run("speed_jobs.fit_atlas", options, name="atlas")
-    from_disk = run("speed_jobs.fit_atlas", options, name="million", backed=True)
-    print(f"=> {from_disk['cells/s'] / in_memory['cells/s']:.0%} of the in-memory rate")
+def data(options):
+    others = [{"n_cells": 40_000}, {"n_cells": 8000, "n_genes": 600}]
+    run("speed_jobs.prepare", options, shapes=[ATLAS, FEW_CELLS, MANY_TOPICS, USUAL, *TENFOLD, *others])
 
 
-def interfaces(options):
-    cases = [
-        {},
-        {"model": "BALSAM"},
-        {"n_topics": 4},
-        {"n_topics": 128},
-        {"n_cells": 500},
-        {"n_genes": 30_000},
-        {"dense": True},
+def interferon(options, environment=None):
+    ours = run("speed_jobs.interferon", options, environment=environment)["seconds"]
+    theirs = run("speed_peers.cnmf", options, environment=environment, replicates=options.replicates)[
+        "seconds"
     ]
-    for case in cases:
-        run("speed_jobs.every_call", options, **case)
+    print(
+        f"=> {theirs / ours:.0f}x sooner than cNMF's 100 replicates, timed from {options.replicates} of them"
+    )
+    theirs = run("speed_peers.default_nmf", options, environment=environment)["seconds"]
+    print(f"=> {ours / theirs:.1f}x the time of scikit-learn's default NMF")
+
+
+def atlas(options, environment=None):
+    for shape in (ATLAS, FEW_CELLS):
+        run("speed_jobs.simulated_job", options, environment=environment, **shape)
+    run("speed_jobs.rates", options, environment=environment)
+
+
+def million(options):
+    run("speed_jobs.million", options)
+
+
+def topics(options):
+    run("speed_jobs.simulated_job", options, **MANY_TOPICS)
+    run("speed_jobs.calls_on_512_topics", options)
+
+
+def avx2(options):
+    print("With AVX2 alone:")
+    interferon(options, AVX2)
+    atlas(options, AVX2)
+
+
+def calls(options):
+    for case in (USUAL, *TENFOLD, USUAL | {"n_samples": 60}):
+        run("speed_calls.every_call", options, **case)
+
+
+def refits(options):
+    run("speed_jobs.refits", options)
+
+
+def command(options):
     run("speed_jobs.command_line", options)
 
 
@@ -110,16 +145,27 @@ def compile_(options):
     print(f"=> {first['seconds'] - later['seconds']:.1f} s of compiling")
 
 
-def ddp(options):
-    run("speed_jobs.fit_pancreas", options)
-    run("speed_jobs.fit_pancreas", options, environment={"OMP_NUM_THREADS": "1"}, devices=2, strategy="ddp")
-
-
-SECTIONS = {"peers": peers, "atlas": atlas, "interfaces": interfaces, "compile": compile_, "ddp": ddp}
+SECTIONS = {
+    section.__name__.rstrip("_"): section
+    for section in (
+        data,
+        interferon,
+        atlas,
+        million,
+        topics,
+        avx2,
+        calls,
+        refits,
+        command,
+        compile_,
+        pancreas,
+    )
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("sections", nargs="*", default=list(SECTIONS))
+    parser.add_argument("sections", nargs="*", default=list(SECTIONS)[:-1], help=" ".join(SECTIONS))
+    parser.add_argument("--replicates", type=int, default=10, help="of cNMF, whose time is scaled up to 100")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--cache", type=Path, default=Path(tempfile.gettempdir()) / "deltatopic-benchmarks")

@@ -34,7 +34,9 @@ def simulate(n_cells, n_genes=N_GENES, n_topics=32):
     """Each cell is nine tenths of one topic. A tenth of the genes have a ρ in it, and a twentieth a δ."""
     rng, shape = np.random.default_rng(0), (n_topics, n_genes)
     bias = rng.normal(-1.5, 1.8, n_genes).astype(np.float32)
-    rho, delta = (np.float32(rng.normal(0, 1.2, shape) * (rng.random(shape) < share)) for share in (0.1, 0.05))
+    rho, delta = (
+        np.float32(rng.normal(0, 1.2, shape) * (rng.random(shape) < share)) for share in (0.1, 0.05)
+    )
     labels, layers = np.arange(n_cells) % n_topics, {}
     theta = rng.gamma(np.where(np.eye(n_topics)[labels], 9, 1 / (n_topics - 1)))
     theta = np.float32(theta / theta.sum(1, keepdims=True))
@@ -46,7 +48,9 @@ def simulate(n_cells, n_genes=N_GENES, n_topics=32):
             blocks.append(sparse.csr_matrix(arrays, shape=(len(part), n_genes)))
         layers[layer] = sparse.vstack(blocks, format="csr")
     obs = pd.DataFrame({"label": labels}, [f"cell_{i}" for i in range(n_cells)])
-    return anndata.AnnData(obs=obs, var=pd.DataFrame(index=[f"gene_{i}" for i in range(n_genes)]), layers=layers)
+    return anndata.AnnData(
+        obs=obs, var=pd.DataFrame(index=[f"gene_{i}" for i in range(n_genes)]), layers=layers
+    )
 
 
 def simulated_file(cache, n_cells, n_genes=N_GENES, n_topics=32):

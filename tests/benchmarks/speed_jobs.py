@@ -1,22 +1,21 @@
 """Our side of the speed benchmark."""
 
+import os
 import subprocess
 import sys
 import tempfile
 
 import anndata
-import h5py
 import numpy as np
-import pandas as pd
-import torch
 from lightning import Callback
 from sklearn.metrics import normalized_mutual_info_score
 
 import deltatopic_scvi as dt
-from tests.benchmarks.data import model_gains, pancreas, simulated, yardstick
-from tests.benchmarks.job import epoch_clock, gigabytes, serve, timed
+from tests.benchmarks.data import model_gains, pancreas, simulated
+from tests.benchmarks.job import epoch_clock, serve, timed
+from tests.benchmarks.speed_data import million_file, simulated_file
+from tests.reference import load_shared, shared_path
 
-ATLAS_CELLS = 227_331
 AUTHORS_GAIN = {"spliced": 0.315, "unspliced": 0.277}
 
 
@@ -34,7 +33,7 @@ def fit(adata, device, model="DeltaTopic", n_topics=32, **options):
 
 
 def warm_up(device):
-    fit(dt.datasets.simulate(200, 100, 2), device, n_topics=2, max_epochs=1)
+    fit(dt.datasets.simulate(200, 100, 2), device, n_topics=2, max_epochs=1)[1].annotate()
 
 
 def training_figures(adata, device, **options):
@@ -46,10 +45,9 @@ def calibration_seconds(model):
     return timed(model.finish)[0]
 
 
-def fit_pancreas(cache, device, **options):
-    if not options:
-        warm_up(device)
-    figures, model = training_figures(pancreas().train, device, **options)
+def fit_pancreas(cache, device):
+    warm_up(device)
+    figures, model = training_figures(pancreas().train, device)
     return figures | model_gains(pancreas(), model) | {"of which gene calls": calibration_seconds(model)}
 
 
@@ -68,76 +66,85 @@ def fit_simulated(cache, device):
     return training_figures(simulated(cache), device)[0]
 
 
-def write_atlas(cache, device):
-    """The atlas, and a million cells that repeat it, sorted by topic as real files often are."""
-    if (cache / "million.h5ad").exists():
-        return
-    adata = yardstick.simulate(ATLAS_CELLS)
-    adata.X = None
-    adata.write_h5ad(cache / "atlas.h5ad")
-    rows = np.arange(1_000_000) % ATLAS_CELLS
-    rows = rows[np.argsort(adata.obs["label"].to_numpy()[rows], kind="stable")]
-    obs = pd.DataFrame(
-        {"label": adata.obs["label"].to_numpy()[rows]}, [f"cell_{i}" for i in range(len(rows))]
-    )
-    anndata.AnnData(obs=obs, var=adata.var).write_h5ad(cache / "partial.h5ad")
-    with h5py.File(cache / "partial.h5ad", "a") as file:
-        for layer in yardstick.LAYERS:
-            first, *rest = np.array_split(rows, 50)
-            anndata.io.write_elem(
-                file["layers"], layer, adata.layers[layer][first], dataset_kwargs={"indptr_dtype": "int64"}
-            )
-            for part in rest:
-                anndata.io.sparse_dataset(file["layers"][layer]).append(adata.layers[layer][part])
-    (cache / "partial.h5ad").rename(cache / "million.h5ad")
+def whole_job(adata, device, model="DeltaTopic", **options):
+    """From `setup_anndata` to annotated cells and gene calls, with default settings."""
+    model_class = getattr(dt, model)
+    seconds = {"setup": timed(model_class.setup_anndata, adata)[0]}
+    building, fitted = timed(model_class, adata, **options)
+    seconds["training"] = building + timed(fitted.train, accelerator=device, finish=False)[0]
+    seconds |= {"gene calls": timed(fitted.finish)[0], "annotating": timed(fitted.annotate)[0]}
+    size = {"topics": fitted.n_topics, "steps": fitted.trainer.global_step}
+    return {"seconds": sum(seconds.values())} | seconds | size, fitted
 
 
-def fit_atlas(cache, device, name, backed=False, n_cells=None):
+def interferon(cache, device):
     warm_up(device)
-    path = cache / f"{name}.h5ad"
-    adata = dt.io.read_counts(path, backed=True) if backed or n_cells else anndata.read_h5ad(path)
-    if n_cells:
-        layers = {layer: adata.layers[layer][:n_cells] for layer in yardstick.LAYERS}
-        adata = anndata.AnnData(obs=adata.obs[:n_cells].copy(), var=adata.var, layers=layers)
-    before = gigabytes("VmRSS")
-    figures, model = training_figures(adata, device)
-    seconds, theta = timed(model.get_latent_representation, refine=False)
-    some = np.arange(min(adata.n_obs, 50_000))
+    programs = load_shared("programs")
+    adata = programs.interferon()
+    runs = [whole_job(adata.copy(), device, "BALSAM") for _ in range(3)]
+    figures, model = sorted(runs, key=lambda run: run[0]["seconds"])[1]
+    usage = model.adata.obsm["X_topics"]
+    return figures | programs.score_interferon(adata, usage, model.get_loadings().to_numpy())
+
+
+def simulated_job(cache, device, **shape):
+    adata = anndata.read_h5ad(simulated_file(cache, **shape))
+    warm_up(device)
+    return labelled_job(adata, device)
+
+
+def million(cache, device):
+    path = million_file(cache)
+    warm_up(device)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    seconds, adata = timed(dt.io.read_counts, path, backed=True)
+    return labelled_job(adata, device) | {"opening the file": seconds}
+
+
+def labelled_job(adata, device):
+    figures, _ = whole_job(adata, device)
     return figures | {
-        "of which gene calls": calibration_seconds(model),
-        "NMI": normalized_mutual_info_score(adata.obs["label"], theta.argmax(1)),
-        "encoder cells/s": adata.n_obs / seconds,
-        "refined cells/s": len(some) / timed(model.get_latent_representation, indices=some)[0],
-        "GB beyond the data and imports": gigabytes() - before,
-        "GB on the device": torch.cuda.max_memory_allocated() / 1e9 if device == "cuda" else 0,
+        "annotated cells/s": adata.n_obs / figures["annotating"],
+        "NMI": normalized_mutual_info_score(adata.obs["label"], adata.obsm["X_topics"].argmax(1)),
     }
 
 
-def every_call(cache, device, model="DeltaTopic", n_topics=32, dense=False, **size):
+def rates(cache, device):
     warm_up(device)
-    adata = simulated(cache, **size)
-    if dense:
-        adata.layers.update({layer: adata.layers[layer].toarray() for layer in yardstick.LAYERS})
-    figures, fitted = training_figures(adata, device, model=model, n_topics=n_topics)
-    component = fitted.components[-1]
-    with tempfile.TemporaryDirectory() as folder:
-        calls = {
-            "setup": lambda: type(fitted).setup_anndata(adata),
-            "latent": fitted.get_latent_representation,
-            "expression": fitted.get_normalized_expression,
-            "elbo": fitted.get_elbo,
-            "marginal of 100 cells": lambda: fitted.get_marginal_ll(indices=range(100)),
-            "gene table": lambda: fitted.get_gene_table(component),
-            "top genes": lambda: fitted.get_top_genes(component),
-            "annotate": fitted.annotate,
-            "save": lambda: fitted.save(folder),
-            "load": lambda: type(fitted).load(folder, adata),
-        }
-        return (
-            figures
-            | {"gene calls": calibration_seconds(fitted)}
-            | {name: timed(call)[0] for name, call in calls.items()}
-        )
+    figures, model = training_figures(
+        anndata.read_h5ad(simulated_file(cache, 40_000)), device, max_epochs=3, finish=False
+    )
+    return {"training cells/s": figures["cells/s"]} | {
+        name: model.adata.n_obs / timed(model.get_latent_representation, refine=refine)[0]
+        for name, refine in {"refined cells/s": True, "unrefined cells/s": False}.items()
+    }
+
+
+def calls_on_512_topics(cache, device):
+    """No start would find so many in small data, so a fit's topics are repeated."""
+    warm_up(device)
+    adata = anndata.read_h5ad(simulated_file(cache, 8000, 600))
+    model = fit(adata, device, n_topics=512, max_epochs=1, finish=False)[1]
+    model.module.select_topics(np.arange(512) % model.module.n_topics)
+    return {"seconds": calibration_seconds(model)}
+
+
+def refits(cache, device):
+    warm_up(device)
+    adata = anndata.read_h5ad(shared_path("data/pancreas.h5ad"))
+    dt.DeltaTopic.setup_anndata(adata)
+    return {
+        tool.__name__: timed(tool, adata, dt.DeltaTopic)[0]
+        for tool in (dt.tl.consensus, dt.tl.select_n_topics)
+    }
+
+
+def prepare(cache, device, shapes):
+    for shape in shapes:
+        simulated_file(cache, **shape)
+    million_file(cache)
 
 
 def command_line(cache, device):
@@ -153,7 +160,7 @@ def command_line(cache, device):
 
 
 def first_fit(cache, device):
-    return {"seconds": fit(pancreas().train, device, max_epochs=1)[0]}
+    return {"seconds": timed(warm_up, device)[0]}
 
 
 if __name__ == "__main__":

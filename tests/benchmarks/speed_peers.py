@@ -1,4 +1,6 @@
-"""The peers on pancreas, with both layers side by side, 32 factors and their default settings."""
+"""The peers with their default settings: on the interferon data, and on pancreas with both layers side by side."""
+
+import tempfile
 
 import numpy as np
 import scvi
@@ -8,6 +10,42 @@ from sklearn.decomposition import NMF
 
 from tests.benchmarks.data import gains, pancreas, simulated, yardstick
 from tests.benchmarks.job import serve, timed
+from tests.reference import load_shared
+
+CNMF_REPLICATES, INTERFERON_TOPICS = 100, 20
+
+
+def cnmf(cache, device, replicates):
+    """The time of the replicates that ran is scaled up to 100, and the other steps count once."""
+    from cnmf import cNMF
+
+    adata = load_shared("programs").interferon()
+    with tempfile.TemporaryDirectory() as folder:
+        AnnData(adata.X, obs=adata.obs[[]], var=adata.var[[]]).write_h5ad(f"{folder}/counts.h5ad")
+        run = cNMF(folder, "interferon")
+        fixed = timed(
+            run.prepare,
+            f"{folder}/counts.h5ad",
+            [INTERFERON_TOPICS],
+            replicates,
+            seed=0,
+            num_highvar_genes=2000,
+        )[0]
+        each = timed(run.factorize)[0] / replicates
+        fixed += timed(run.combine)[0]
+        fixed += timed(
+            run.consensus, INTERFERON_TOPICS, density_threshold=0.5, show_clustering=False, build_ref=False
+        )[0]
+    return {"seconds": fixed + CNMF_REPLICATES * each, "replicates run": replicates, "seconds each": each}
+
+
+def default_nmf(cache, device):
+    programs = load_shared("programs")
+    adata, model = programs.interferon(), NMF(INTERFERON_TOPICS, random_state=0)
+    seconds, usage = timed(model.fit_transform, adata.X)
+    usage = usage * model.components_.sum(1)
+    usage /= usage.sum(1, keepdims=True)
+    return {"seconds": seconds} | programs.score_interferon(adata, usage, model.components_.T)
 
 
 def export(cache, device):
