@@ -33,6 +33,8 @@ class Minibatch:
     """Codes of `condition_key`; -1 where new data doesn't say."""
     covariates: torch.Tensor
     """Cells x columns, centred on the training cells: scaled numbers, and a column per category."""
+    features: torch.Tensor | None = None
+    """The encoder's fixed features, for cells that training meets again and again."""
 
     def __len__(self) -> int:
         return len(self.batch)
@@ -59,8 +61,9 @@ class Minibatch:
             *self._per_cell(lambda values: to_device(values, device)),
         )
 
-    def _per_cell(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Iterable[torch.Tensor]:
-        return map(change, (self.batch, self.labels, self.condition, self.covariates))
+    def _per_cell(self, change: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
+        tensors = (self.batch, self.labels, self.condition, self.covariates, self.features)
+        return [None if tensor is None else change(tensor) for tensor in tensors]
 
     @classmethod
     def from_scvi(cls, tensors: Mapping[str, Any], n_features: Mapping[str, int]) -> "Minibatch":

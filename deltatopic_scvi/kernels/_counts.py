@@ -8,9 +8,12 @@ import torch
 from numpy.typing import NDArray
 from scipy import sparse
 
-from ._jit import kernel, share, worker
+from ._jit import inline, kernel, share, worker
+from ._simd import address
 
-_LOG_FACTORIALS = np.array([math.lgamma(n + 1) for n in range(256)])
+_UNIT = 2.0**-30
+_LOG_FACTORIALS = np.array([round(math.lgamma(n + 1) / _UNIT) for n in range(256)], np.int64)
+"""In whole `_UNIT`s, since a sum of integers may be reordered and so vectorised."""
 
 
 class RowSummary(NamedTuple):
@@ -33,29 +36,42 @@ def summarise_rows(offsets: NDArray, genes: NDArray, values: NDArray, n_genes: i
     return RowSummary(*summary)
 
 
+@inline
+def _small_count(value: Any) -> Any:
+    """The value if it is a whole number within the table of factorials, and else 0."""
+    bounded = value if (value >= 0) & (value < len(_LOG_FACTORIALS)) else np.float32(0)
+    return np.int32(bounded if np.floor(bounded) == bounded else np.float32(0))
+
+
 @worker
 def _summarise_row(genes: Any, values: Any, start: int, stop: int, n_genes: int, out: Any, row: int) -> None:
-    count = log_factorials = 0.0
-    positive: Any = 0
-    fractional = invalid = unordered = 0
-    previous = -1
+    index, x = address(genes), address(values)
+    unordered: Any = int(stop > start and (index[start] < 0 or index[stop - 1] >= n_genes))
+    for i in range(start + 1, stop):
+        unordered += index[i] <= index[i - 1]
+    # Nearly all values are small whole numbers, which this loop takes without a branch.
+    small: Any = 0
+    units = positive = others = small
     for i in range(start, stop):
-        value = np.float64(values[i])
-        unordered += genes[i] <= previous
-        previous = genes[i]
-        if not 0 <= value < np.inf:
-            invalid += 1
+        whole = _small_count(x[i])
+        small += whole
+        units += _LOG_FACTORIALS[np.uint32(whole)]
+        positive += whole > 0
+        others += np.float32(whole) != x[i]
+    count, log_factorials, fractional, invalid = float(small), units * _UNIT, 0, 0
+    for i in range(start, stop if others else start):
+        if np.float32(_small_count(x[i])) == x[i]:
             continue
-        count += value
-        positive += value > 0
-        if value < len(_LOG_FACTORIALS) and value == int(value):
-            log_factorials += _LOG_FACTORIALS[int(value)]
-        else:
+        value = np.float64(x[i])
+        if 0 <= value < np.inf:
+            count += value
+            positive += 1
             fractional += value != np.floor(value)
             log_factorials += math.lgamma(value + 1)
+        else:
+            invalid += 1
     out[0, row], out[1, row] = count, math.lgamma(count + 1) - log_factorials
-    out[2, row], out[3, row], out[4, row] = positive, fractional, invalid
-    out[5, row] = unordered + (previous >= n_genes)
+    out[2, row], out[3, row], out[4, row], out[5, row] = positive, fractional, invalid, unordered
 
 
 @kernel

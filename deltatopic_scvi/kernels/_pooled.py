@@ -1,4 +1,4 @@
-"""Sums of counts over pools of cells, where each fold of the genes has its own pools."""
+"""Sums that keep the folds of the genes apart: each cell's projection, and counts over pools of cells."""
 
 from typing import Any
 
@@ -7,6 +7,48 @@ import torch
 
 from ._counts import SparseCounts
 from ._jit import is_tuned_for, kernel, share
+from ._projection import plain_project
+from ._simd import WIDTH, accumulate, address, load
+
+
+def plain_project_by_fold(
+    counts: SparseCounts, features: torch.Tensor, table: torch.Tensor, folds: torch.Tensor, n_folds: int
+) -> torch.Tensor:
+    """Cells x folds x columns: each fold's part of `project`, with no centre."""
+    tables = (table * (folds == fold)[:, None] for fold in range(n_folds))
+    return torch.stack([plain_project(counts, features, 0 * table[:, 0], part) for part in tables], 1)
+
+
+def project_by_fold(
+    counts: SparseCounts, features: torch.Tensor, table: torch.Tensor, folds: torch.Tensor, n_folds: int
+) -> torch.Tensor:
+    """The same as `plain_project_by_fold`, by the fastest means."""
+    if not is_tuned_for(table) or table.shape[1] % WIDTH:
+        return plain_project_by_fold(counts, features, table, folds, n_folds)
+    products = table.new_zeros(len(counts), n_folds, table.shape[1])
+    _project(counts.offsets, counts.genes, features, table, folds.to(torch.uint8), products)
+    return products
+
+
+@kernel
+def _project(
+    thread: int, n_threads: int, offsets: Any, genes: Any, features: Any, table: Any, folds: Any, out: Any
+) -> None:
+    index, x, rows, fold_of, width = (
+        address(genes),
+        address(features),
+        address(table),
+        address(folds),
+        table.shape[1],
+    )
+    first, last = share(len(out), thread, n_threads)
+    for cell in range(first, last):
+        sums = address(out[cell])
+        for column in range(0, width, WIDTH):
+            for i in range(offsets[cell], offsets[cell + 1]):
+                accumulate(
+                    sums, fold_of[index[i]] * width + column, x[i] * load(rows, index[i] * width + column)
+                )
 
 
 def plain_add_to_pools(

@@ -7,11 +7,24 @@ import torch
 from torch.nn.functional import embedding_bag, pad
 
 from ._counts import SparseCounts
-from ._jit import empty, is_tuned_for, kernel, share, thread_count, worker
-from ._simd import WIDTH, accumulate, address, load, load_before, log1p, round_up, splat, store, store_before
+from ._jit import empty, inline, is_tuned_for, kernel, share, thread_count, worker
+from ._simd import (
+    WIDTH,
+    accumulate,
+    address,
+    load,
+    load_before,
+    log1p,
+    prefetch,
+    round_up,
+    splat,
+    store,
+    store_before,
+)
 
 _STEP = 2 * WIDTH
 _TABLE_FLOATS_IN_CACHE = 2**16
+_CELLS_AHEAD, _VALUES_AHEAD, _VALUES_A_LINE = 2, 128, 16
 
 
 def plain_log_normalise(
@@ -95,10 +108,13 @@ def _times_vector(
     index, x, vector = address(genes), address(features), address(by_gene)
     first, last = share(len(out), thread, n_threads)
     for cell in range(first, last):
-        product = np.float32(0)
-        for i in range(offsets[cell], offsets[cell + 1]):
-            product += x[i] * vector[index[i]]
-        out[cell] = product
+        # Two sums hide the latency of adding.
+        start, stop = offsets[cell], offsets[cell + 1]
+        even, odd = np.float32(0), x[start] * vector[index[start]] if (stop - start) % 2 else np.float32(0)
+        for i in range(start + (stop - start) % 2, stop, 2):
+            even += x[i] * vector[index[i]]
+            odd += x[i + 1] * vector[index[i + 1]]
+        out[cell] = even + odd
 
 
 @kernel
@@ -127,6 +143,15 @@ def _log_normalise(thread: int, n_threads: int, offsets: Any, values: Any, scale
     _log_normalise_rows(first, last, offsets, values, scales, out)
 
 
+@inline
+def _fetch_ahead(index: Any, x: Any, cursors: Any, place: int) -> None:
+    """A cell's values in one range of genes are too few for the processor to see the next ones coming."""
+    start = cursors[min(place + _CELLS_AHEAD, len(cursors) - 1)]
+    for i in range(0, _VALUES_AHEAD, _VALUES_A_LINE):
+        prefetch(index, start + i)
+        prefetch(x, start + i)
+
+
 @worker
 def _forward(
     first: int, last: int, offsets: Any, genes: Any, features: Any, centre: Any, table: Any, out: Any
@@ -146,6 +171,7 @@ def _forward(
             store(sums, cell * width + column + WIDTH, right)
         for limit in range(span, n_genes + span, span):
             for cell in range(first, last):
+                _fetch_ahead(index, x, cursors, cell - first)
                 i, stop = cursors[cell - first], offsets[cell + 1]
                 left = right = splat(0)
                 while i < stop and index[i] < limit:
@@ -181,6 +207,7 @@ def _backward(
                 store(rows, gene * width + column, centre[gene] * left_sum)
                 store(rows, gene * width + column + WIDTH, centre[gene] * right_sum)
             for cell in range(n_cells):
+                _fetch_ahead(index, x, cursors, cell)
                 i, stop = cursors[cell], offsets[cell + 1]
                 left, right = load(slopes, cell * width + column), load(slopes, cell * width + column + WIDTH)
                 while i < stop and index[i] < limit:

@@ -158,6 +158,17 @@ def store(_typing: Any, pointer: Any, _index: Any, _value: Any) -> Any:
     return types.void(pointer, types.int64, _vector), lower
 
 
+@intrinsic
+def prefetch(_typing: Any, pointer: Any, _index: Any) -> Any:
+    """Start fetching `pointer[index]` into the cache. It may lie beyond the array."""
+
+    def lower(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        place = builder.bitcast(builder.gep(values[0], [values[1]]), ir.IntType(8).as_pointer())
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _INT(0), _INT(3), _INT(1))
+
+    return types.void(pointer, types.int64), lower
+
+
 def _lanes_before(builder: Any, index: Any, stop: Any) -> Any:
     remaining = builder.sub(stop, index)
     whole = remaining.type(WIDTH)

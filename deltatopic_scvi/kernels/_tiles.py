@@ -33,7 +33,7 @@ class Linear(NamedTuple):
         n_genes, n_topics = weights.shape
         extra_genes, copies = -n_genes % 4, thread_count() * with_gradients
         tensors = (
-            pad(weights, (0, -n_topics % 4, 0, extra_genes)),
+            pad(weights, (0, -n_topics % 4, 0, extra_genes)) if extra_genes or n_topics % 4 else weights,
             pad(bias, (0, extra_genes), value=ABSENT),
             empty(copies, n_genes + extra_genes, round_up(n_topics)),
             empty(copies, len(bias), n_genes + extra_genes),
@@ -137,7 +137,8 @@ def predict(tile: Tile, linear: Linear, first: int, last: int) -> None:
 
 
 @inline
-def _accumulate_rows(out: Pointer, at: int, stride: int, rows: tuple[Vector, Vector, Vector, Vector]) -> None:
+def accumulate_rows(out: Pointer, at: int, stride: int, rows: tuple[Vector, Vector, Vector, Vector]) -> None:
+    """Add four rows of a product to a matrix."""
     accumulate(out, at, rows[0])
     accumulate(out, at + stride, rows[1])
     accumulate(out, at + 2 * stride, rows[2])
@@ -160,14 +161,14 @@ def backpropagate(tile: Tile, linear: Linear, thread: int, cells: Any, d_theta: 
             rows = product(
                 weights, first * n_topics + topic, 1, n_topics, slopes, first * WIDTH, WIDTH, last - first
             )
-            _accumulate_rows(address(tile.d_theta), topic * WIDTH, WIDTH, rows)
+            accumulate_rows(address(tile.d_theta), topic * WIDTH, WIDTH, rows)
         if not len(linear.d_weights):
             continue
         d_weights, d_bias = address(linear.d_weights[thread]), address(linear.d_bias[thread])
         for gene in range(first, last, 4):
             for topic in range(0, width, WIDTH):
                 rows = product(slopes, gene * WIDTH, WIDTH, 1, scaled_theta, topic, width, len(cells))
-                _accumulate_rows(d_weights, gene * width + topic, width, rows)
+                accumulate_rows(d_weights, gene * width + topic, width, rows)
         for j in range(tile.batches[0]):
             mask = load(address(tile.masks), j * WIDTH) * load(address(tile.scales), 0)
             at = tile.batches[j + 1] * n_genes

@@ -6,10 +6,10 @@ from typing import ClassVar
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.functional import embedding
+from torch.nn.functional import embedding, one_hot
 
 from ..data import Minibatch
-from ..kernels import SparseCounts, log_normalise, project, to_device
+from ..kernels import SparseCounts, log_normalise, project, project_by_fold, to_device
 from ._spec import Spec
 from ._typed_dict import TypedModuleDict
 
@@ -40,13 +40,21 @@ class Branch(nn.Module):
         self.register_buffer("gain", torch.full((width,), 1 / n_genes))
         self.register_buffer("table", torch.zeros(n_genes, width))
 
-    def forward(
-        self, counts: SparseCounts, measured: torch.Tensor, voices: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """Cells x width. Missing genes and empty cells count as average, not as silent. `voices` weight the genes."""
-        table = self.table if voices is None else self.table * voices[:, None]
-        products = project(counts, log_normalise(counts, self.depth), self.centre * measured, table)
+    def forward(self, counts: SparseCounts, measured: torch.Tensor) -> torch.Tensor:
+        """Cells x width. Missing genes and empty cells count as average, not as silent."""
+        products = project(counts, log_normalise(counts, self.depth), self.centre * measured, self.table)
         return products * self.gain * (counts.totals > 0)[:, None]
+
+    def without_folds(
+        self, counts: SparseCounts, measured: torch.Tensor, folds: torch.Tensor, n_folds: int
+    ) -> torch.Tensor:
+        """Cells x folds x width: the same without each fold of the genes, scaled up to all of them."""
+        centres = one_hot(folds, n_folds).T * (self.centre * measured) @ self.table
+        parts = (
+            project_by_fold(counts, log_normalise(counts, self.depth), self.table, folds, n_folds) - centres
+        )
+        gain = self.gain * n_folds / max(n_folds - 1, 1)
+        return (parts.sum(1, True) - parts) * gain * (counts.totals > 0)[:, None, None]
 
 
 class Encoder(nn.Module):
@@ -81,10 +89,12 @@ class Encoder(nn.Module):
         self.hidden = _zero_linear(n_features, spec.n_hidden)
         self.output = _zero_linear(spec.n_hidden, 2 * n_topics, bias=False)
 
-    def features(self, cells: Minibatch, voices: Mapping[str, torch.Tensor] | None = None) -> torch.Tensor:
-        """The branches side by side, before batch and covariates are removed. `voices` weight some layers' genes."""
+    def features(self, cells: Minibatch, given: Mapping[str, torch.Tensor] | None = None) -> torch.Tensor:
+        """The branches side by side, before batch and covariates are removed. Some layers' parts may be `given`."""
+        if cells.features is not None and not given:
+            return cells.features
         parts = [
-            branch(cells.counts[layer], cells.measured[layer], (voices or {}).get(layer))
+            given[layer] if given and layer in given else branch(cells.counts[layer], cells.measured[layer])
             for layer, branch in self.branches.items()
         ]
         features, has = torch.cat(parts, 1), cells.has_layers(self.branches)

@@ -112,9 +112,15 @@ def _held_out_designs(
     encoder, designs = module.encoder, []
     draws = np.random.default_rng(0).standard_normal((_PAIRS_OF_DRAWS, 1, module.n_topics), np.float32)
     draws = torch.from_numpy(np.concatenate([draws, -draws]) / draws.std(0, mean=np.zeros_like(draws[:1])))
+    parts = {
+        layer: branch.without_folds(chunk.counts[layer], chunk.measured[layer], folds, n_folds)
+        if layer in decoder.layers
+        else branch(chunk.counts[layer], chunk.measured[layer])[:, None].expand(-1, n_folds, -1)
+        for layer, branch in encoder.branches.items()
+    }
     for fold in range(n_folds):
-        voices = dict.fromkeys(decoder.layers, (folds != fold) * n_folds / max(n_folds - 1, 1))
-        mean, sd = encoder.head(encoder.corrected(encoder.features(chunk, voices), chunk))
+        features = encoder.features(chunk, {layer: part[:, fold] for layer, part in parts.items()})
+        mean, sd = encoder.head(encoder.corrected(features, chunk))
         designs.append(torch.cat([module.prior.mix(mean + sd * draws.to(sd)).mean(0), chunk.covariates], 1))
     return torch.stack(designs, 1)
 

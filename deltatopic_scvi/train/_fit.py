@@ -71,6 +71,7 @@ def prepare_run(
         model.read(),
         batch_size=batch_size,
         seed=int(seed),
+        to_convergence=converge and max_epochs is None and not plan_options.get("n_epochs_kl_warmup"),
         train_size=train_size,
         validation_size=validation_size,
         **datasplitter_kwargs,

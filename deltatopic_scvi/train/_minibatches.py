@@ -11,7 +11,8 @@ from scvi.dataloaders import DataSplitter
 from ..data import Cells, Minibatch, Rows
 
 _BUFFER_CELLS = 16_384
-_RUN_CELLS = 128
+_MOST_CELLS_AN_EPOCH = 2 * _BUFFER_CELLS
+_RUN_CELLS, _CELLS_AT_ONCE = 128, 2048
 _SHARE_OF_FREE_DEVICE_MEMORY = 0.5
 
 
@@ -20,6 +21,7 @@ class Minibatches:
 
     Cells come in buffers, each shuffled on its own. Data in memory (`resident`) is one buffer. From disk, a
     buffer is made of short runs of cells from all over the file, so a sorted file mixes like a shuffled one.
+    With `short_epochs` any data comes in small buffers, and an epoch is the next of them.
     """
 
     def __init__(
@@ -30,11 +32,14 @@ class Minibatches:
         batch_size: int,
         seed: int,
         trainer: Trainer,
+        *,
+        short_epochs: bool = False,
     ) -> None:
         self._cells, self._resident, self._seed, self._trainer = cells, resident, seed, trainer
         self._rows = np.sort(rows)
         n_processes = trainer.world_size
-        buffer_cells = len(rows) if resident is not None else max(_BUFFER_CELLS, 4 * batch_size)
+        whole = resident is not None and not short_epochs
+        buffer_cells = len(rows) if whole else max(_BUFFER_CELLS, 4 * batch_size)
         self._n_buffers = -(-len(rows) // (n_processes * buffer_cells))
         # Every process must take the same number of steps, each with at least one cell.
         share = len(rows) // (self._n_buffers * n_processes)
@@ -43,15 +48,19 @@ class Minibatches:
                 f"{len(rows)} cells can't be shared among {n_processes} processes. Use fewer devices."
             )
         self._steps_a_buffer = -(-share // batch_size)
+        self._epochs_a_pass = self._n_buffers if short_epochs else 1
 
     def __len__(self) -> int:
-        return self._n_buffers * self._steps_a_buffer
+        return self._n_buffers // self._epochs_a_pass * self._steps_a_buffer
 
     def __iter__(self) -> Iterator[Minibatch]:
-        rng = np.random.default_rng([self._seed, self._trainer.current_epoch])
+        n_passes, part = divmod(self._trainer.current_epoch, self._epochs_a_pass)
+        rng = np.random.default_rng([self._seed, n_passes])
         order = rng.permutation(self._rows) if self._resident is not None else self._runs_in_strata(rng)
         shares = np.array_split(order, self._n_buffers * self._trainer.world_size)
-        for rows in shares[self._trainer.global_rank :: self._trainer.world_size]:
+        for rows in shares[self._trainer.global_rank :: self._trainer.world_size][
+            part :: self._epochs_a_pass
+        ]:
             yield from self._from_buffer(rows, rng)
 
     def _from_buffer(self, rows: Rows, rng: np.random.Generator) -> Iterator[Minibatch]:
@@ -71,16 +80,29 @@ class Minibatches:
 
 
 class TopicSplitter(DataSplitter):
-    """scvi's split, seeded so that every process draws the same one, with minibatches that stay sparse."""
+    """scvi's split, seeded so that every process draws the same one, with minibatches that stay sparse.
+
+    A run that goes `to_convergence` on many cells has short epochs, since it may need less than one pass.
+    """
 
     def __init__(
-        self, adata_manager: Any, cells: Cells, *, batch_size: int | None, seed: int, **kwargs: Any
+        self,
+        adata_manager: Any,
+        cells: Cells,
+        *,
+        batch_size: int | None,
+        seed: int,
+        to_convergence: bool = False,
+        **kwargs: Any,
     ) -> None:
         # Minibatches are of even size, so scvi's care for a short last one is switched off.
         super().__init__(adata_manager, **{**kwargs, "drop_last": True})
         self.cells, self.seed, self.batch_size = cells, seed, batch_size
         self._resident: Minibatch | None = None
         self.setup()
+        self.short_epochs = (
+            to_convergence and len(self.train_idx) > _MOST_CELLS_AN_EPOCH and not len(self.val_idx)
+        )
 
     def setup(self, stage: str | None = None) -> None:
         """Assign the cells to training, validation and test."""
@@ -123,10 +145,24 @@ class TopicSplitter(DataSplitter):
         device = self.trainer.strategy.root_device
         if self._resident is None and not self.cells.on_disk:
             self._resident = _on_device_if_it_fits(self.cells.read(), device)
+            if not self.short_epochs:
+                self._resident.features = self._features(self._resident, device)
         size = self.batch_size or -(
             -default_batch_size(len(self.train_idx), device) // self.trainer.world_size
         )
-        return Minibatches(self.cells, self._resident, rows, size, self.seed, self.trainer)
+        return Minibatches(
+            self.cells, self._resident, rows, size, self.seed, self.trainer, short_epochs=self.short_epochs
+        )
+
+    def _features(self, cells: Minibatch, device: torch.device) -> torch.Tensor | None:
+        """Training never changes them, so they are worked out once."""
+        module = self.trainer.lightning_module.module
+        if not module.amortised or self.trainer.precision != "32-true":
+            return None
+        chunks = np.array_split(np.arange(len(cells)), -(-len(cells) // _CELLS_AT_ONCE))
+        return torch.cat(
+            [module.encoder.features(cells.take(rows).to(device)).to(cells.batch.device) for rows in chunks]
+        )
 
 
 def default_batch_size(n_cells: int, device: torch.device) -> int:

@@ -181,11 +181,14 @@ class TopicTrainingPlan(TrainingPlan):
     def on_train_batch_end(self, *_: Any) -> None:
         """Close the epoch before validation and callbacks look at it."""
         if self.trainer.is_last_batch or self.global_step == self.trainer.max_steps:
+            sums = self._sums["train"]
+            size = self.trainer.strategy.reduce(sums["values"].new_tensor(sums["n_values"] / sums["n_cells"]))
             elbo = self._publish("train")
             if not math.isfinite(elbo + float(sum(p.detach().sum() for p in self.module.parameters()))):
                 self._stop_at_last_good_weights()
             self._remember_weights()
-            self.schedule.end_epoch(elbo)
+            # Short epochs hold different cells, whose depth would move the loss by more than the tolerance.
+            self.schedule.end_epoch(elbo / (float(size) + 1))
             self.trainer.fit_loop.max_epochs = self.schedule.n_epochs
 
     def on_validation_epoch_end(self) -> None:
@@ -205,9 +208,12 @@ class TopicTrainingPlan(TrainingPlan):
                 f"reconstruction_loss_{layer}": loss.sum() for layer, loss in out.reconstruction_loss.items()
             }
             # Sums stay on the device until the epoch ends, so that a step never waits for it.
-            sums = self._sums.setdefault(stage, {"names": list(terms), "values": 0, "n_cells": 0})
+            sums = self._sums.setdefault(
+                stage, {"names": list(terms), "values": 0, "n_cells": 0, "n_values": 0}
+            )
             sums["values"] += torch.stack(list(terms.values())).float()
             sums["n_cells"] += n_cells
+            sums["n_values"] += sum(len(counts.values) for counts in batch.counts.values())
         if self.on_step and stage == "train":
             self.log("train_loss_step", out.loss, on_step=True, on_epoch=False)
         return out.loss

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 _WARM_UP_STEPS = 5
 _COOLING_SHARE = 0.3
-_STEPS_A_WINDOW = 100
+_STEPS_A_WINDOW, _FEWEST_STEPS_A_WINDOW = 100, 24
+"""A young run is judged by its last two thirds, so one that starts nearly converged can end early."""
 
 
 @dataclass
@@ -29,10 +30,11 @@ class Schedule:
     def end_epoch(self, loss: float) -> None:
         """Take note of an epoch's mean loss."""
         self.losses.append(loss)
-        window = -(-_STEPS_A_WINDOW // self.steps_an_epoch)
-        if self.tolerance is None or self.converged or len(self.losses) < 2 * window:
+        full = -(-_STEPS_A_WINDOW // self.steps_an_epoch)
+        window = min(full, (len(self.losses) + 1) // 3)
+        if self.tolerance is None or self.converged or window * self.steps_an_epoch < _FEWEST_STEPS_A_WINDOW:
             return
         improvement = (sum(self.losses[-2 * window : -window]) - sum(self.losses[-window:])) / window
-        if improvement < self.tolerance * abs(loss):
+        if improvement * full / window < self.tolerance * abs(loss):
             self.converged = True
             self.n_epochs = min(self.n_epochs, int(len(self.losses) / (1 - _COOLING_SHARE)) + 1)

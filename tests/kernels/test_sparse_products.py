@@ -4,9 +4,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import gammaln
 
-from deltatopic_scvi.kernels import log_normalise, project, sum_by_gene
+from deltatopic_scvi.kernels import (
+    add_to_pools,
+    log_normalise,
+    project,
+    project_by_fold,
+    scatter,
+    sum_by_gene,
+    summarise_rows,
+)
 from deltatopic_scvi.kernels._counts import plain_copy_rows
+from deltatopic_scvi.kernels._pooled import plain_add_to_pools, plain_project_by_fold
 from deltatopic_scvi.kernels._projection import plain_log_normalise, plain_project
+from deltatopic_scvi.kernels._scatter import plain_scatter
 from tests.small import sparse_counts
 
 
@@ -27,16 +37,12 @@ def test_projection_equals_plain_and_dense(dense, width):
     counts, depth = sparse_counts(dense), torch.tensor(50.0)
     features = log_normalise(counts, depth)
     torch.testing.assert_close(features, plain_log_normalise(counts, depth))
-    centre, table = torch.rand(dense.shape[1]), torch.randn(dense.shape[1], width, requires_grad=True)
+    centre, table = torch.rand(dense.shape[1]), torch.randn(dense.shape[1], width)
     by_cell = torch.randn(len(dense), width)
     centred = torch.tensor(np.log1p(50 * dense / np.maximum(dense.sum(1, keepdims=True), 1e-6))) - centre
     close = {"rtol": 1e-4, "atol": 1e-3}
     for function in (project, plain_project):
-        product = function(counts, features, centre, table)
-        torch.testing.assert_close(product, centred @ table, **close)
-        torch.testing.assert_close(
-            torch.autograd.grad(product, table, by_cell)[0], centred.T @ by_cell, **close
-        )
+        torch.testing.assert_close(function(counts, features, centre, table), centred @ table, **close)
     for dtype in (torch.float32, torch.float64):
         summed = sum_by_gene(counts, features, by_cell.to(dtype), centre.to(dtype))
         torch.testing.assert_close(summed.float(), centred.T @ by_cell, **close)
@@ -54,3 +60,44 @@ def test_rows_are_taken_in_the_order_given(dense, picks):
     np.testing.assert_allclose(taken.totals, totals, rtol=1e-6)
     coefficients = gammaln(totals + 1) - gammaln(dense[rows].astype(float) + 1).sum(1)
     np.testing.assert_allclose(taken.log_coefficients, coefficients, rtol=1e-6, atol=1e-6)
+
+
+@given(matrices(), st.integers(1, 6))
+def test_sums_by_fold_equal_plain_and_dense(dense, n_folds):
+    torch.manual_seed(0)
+    counts, folds = sparse_counts(dense), torch.randint(n_folds, dense.shape[1:])
+    table, pools = torch.randn(dense.shape[1], 64), torch.randint(4, (len(dense), n_folds))
+    features, logs = counts.values.log1p(), torch.tensor(np.log1p(dense))
+    expected = torch.stack([logs * (folds == fold) @ table for fold in range(n_folds)], 1)
+    for function in (project_by_fold, plain_project_by_fold):
+        torch.testing.assert_close(
+            function(counts, features, table, folds, n_folds), expected, rtol=1e-4, atol=1e-3
+        )
+    expected = torch.stack([(torch.tensor(dense) * (pools[:, folds] == pool)).sum(0) for pool in range(4)])
+    for function in (add_to_pools, plain_add_to_pools):
+        sums = torch.ones_like(expected)
+        function(counts, folds, pools, sums)
+        torch.testing.assert_close(sums, expected + 1)
+
+
+@given(matrices(), st.sampled_from([1, 5, 32, 37]))
+def test_scatter_equals_plain_and_numpy(dense, n_topics):
+    torch.manual_seed(0)
+    counts, repeats, weights = (
+        sparse_counts(dense),
+        torch.rand(len(dense)),
+        torch.randn(dense.shape[1], n_topics),
+    )
+    votes = np.minimum(dense, 1) + np.maximum(dense - 1, 0) * repeats.numpy()[:, None]
+    for function in (scatter, plain_scatter):
+        for result, own in zip(function(counts, repeats, weights), votes, strict=True):
+            expected = own.sum() * np.cov(weights.T, aweights=own, ddof=0) if own.any() else 0
+            np.testing.assert_allclose(result, expected, atol=1e-5 * (own.sum() + 1))
+
+
+def test_the_summary_tells_every_kind_of_value():
+    values = np.float32([1, 255, 256, 0, 0.5, 300.5, -1, np.nan, np.inf, -0.5] * 7)
+    summary = summarise_rows(np.int64([0, 70]), np.int32([*range(68), 67, 70]), values, 70)
+    good = values[np.isfinite(values) & (values >= 0)].astype(float)
+    coefficient = gammaln(good.sum() + 1) - gammaln(good + 1).sum()
+    np.testing.assert_allclose(np.ravel(summary), [good.sum(), coefficient, 35, 14, 28, 2])

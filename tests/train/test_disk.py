@@ -73,3 +73,28 @@ def test_processes_share_each_cell_once_in_equally_many_steps(
             assert all(1 <= len(minibatch) <= batch_size + 1 for minibatch in minibatches)
             seen += [cell for minibatch in minibatches for cell in minibatch]
     assert sorted(seen) == sorted(rows)
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_short_epochs_together_hold_each_cell_once(trained, monkeypatch, resident):
+    cells, seen = trained.read(), []
+    cells.labels = rows = np.arange(len(cells))
+    monkeypatch.setattr(_minibatches, "_BUFFER_CELLS", len(cells) // 6)
+    for epoch, rank in np.ndindex(3, 2):
+        trainer = SimpleNamespace(world_size=2, global_rank=rank, current_epoch=3 + epoch)
+        loader = _minibatches.Minibatches(
+            cells, cells.read() if resident else None, rows, 10, 0, trainer, short_epochs=True
+        )
+        minibatches = [minibatch.labels for minibatch in loader]
+        assert len(minibatches) == len(loader)
+        seen += minibatches
+    np.testing.assert_array_equal(np.sort(np.concatenate(seen)), rows)
+
+
+def test_only_a_run_to_convergence_has_short_epochs(counts, monkeypatch):
+    monkeypatch.setattr(_minibatches, "_BUFFER_CELLS", counts.n_obs // 2)
+    monkeypatch.setattr(_minibatches, "_MOST_CELLS_AN_EPOCH", counts.n_obs // 2)
+    for max_epochs, n_steps in {None: 3, 2: 6}.items():
+        model = small.build(counts.copy())
+        small.train(model, max_epochs=max_epochs, batch_size=counts.n_obs // 6, tolerance=1, finish=False)
+        assert model.trainer.global_step == n_steps * model.n_epochs
