@@ -4,7 +4,6 @@ from ._counts import RowSummary, SparseCounts, summarise_rows, to_device
 from ._dirichlet_multinomial import dirichlet_multinomial, log_rates
 from ._gamma_poisson import NoisyWeights
 from ._gamma_poisson_tiles import gamma_poisson
-from ._jit import is_tuned_for
 from ._lbfgs import Objective, dot, minimise
 from ._pooled import add_to_pools, project_by_fold
 from ._projection import log_normalise, project, sum_by_gene
@@ -25,7 +24,6 @@ __all__ = [
     "dirichlet_multinomial",
     "dot",
     "gamma_poisson",
-    "is_tuned_for",
     "log_normalise",
     "log_rates",
     "minimise",

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, cast
 
 import numpy as np
@@ -15,10 +15,12 @@ from ..data import Minibatch
 from ..kernels import to_device
 from ..nn import DECODERS, Decoder, Encoder, NoisyDecoder, Spec, TypedModuleDict, Weights, proportion_prior
 from ._anchors import toward_anchors
-from ._refine import minimise
+from ._refine import by_descent, by_quadratics, curvature
 
 _LARGEST_FIRST_VARIANCE = 4.0
 """The encoder's variances scale the first step of refinement, which must not overshoot."""
+_MOST_TOPICS_FOR_QUADRATICS, _FLOATS_OF_QUADRATICS = 128, 2**23
+"""With more topics, a cell's topics x topics curvature costs more than the passes that it saves."""
 _LEARNING_RATES = {"encoder": 0.4, "prior": 3.0}
 """The encoder starts at the topics, and a faster one would wander along directions that fit no better."""
 
@@ -193,18 +195,29 @@ class TopicModule(BaseModuleClass):
         z, sd = self.logits(cells, weights)
         if not (refine and self.amortised):
             return z, sd
-
-        def negative_log_posterior(z: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            with torch.enable_grad():
-                free = z.detach().requires_grad_()
-                total, by_layer = self.log_likelihood(cells, self.prior.mix(free), weights)
-                prior = self.prior.log_density(free)
-                (slope,) = torch.autograd.grad(total + prior.sum(), free)
-            return -prior.detach() - sum(by_layer.values()), -slope
-
         with self.frozen():
-            z = minimise(negative_log_posterior, z, sd.square().clamp_max(_LARGEST_FIRST_VARIANCE))
+            z = self._refined(cells, weights, z, sd.square().clamp_max(_LARGEST_FIRST_VARIANCE))
         return (toward_anchors(self, cells, weights, z) if len(self.decoders) > 1 else z), sd
+
+    def _refined(
+        self, cells: Minibatch, weights: Weights, z: torch.Tensor, variance: torch.Tensor
+    ) -> torch.Tensor:
+        def likelihood(cells: Minibatch, theta: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            with torch.enable_grad():
+                free = theta.detach().requires_grad_()
+                total, by_layer = self.log_likelihood(cells, free, weights)
+                return reduce(torch.add, by_layer.values()), torch.autograd.grad(total, free)[0]
+
+        kinds = {part.likelihood for part in self.spec.modalities.values()}
+        if kinds != {"dirichlet-multinomial"} or self.n_topics > _MOST_TOPICS_FOR_QUADRATICS:
+            return by_descent(partial(likelihood, cells), self.prior, z, variance)
+        parts, n_parts = [], -(-len(z) * self.n_topics**2 // _FLOATS_OF_QUADRATICS)
+        for rows in np.array_split(np.arange(len(z)), n_parts):
+            some, theta = cells.take(rows) if n_parts > 1 else cells, self.prior.mix(z[rows])
+            by_layer = (curvature(self.decoder_of(name), name, some, theta, weights) for name in self.layers)
+            information = reduce(torch.Tensor.add_, by_layer)
+            parts.append(by_quadratics(likelihood, self.prior, some, z[rows], variance[rows], information))
+        return torch.cat(parts)
 
     @contextmanager
     def frozen(self, part: torch.nn.Module | None = None) -> Iterator[None]:

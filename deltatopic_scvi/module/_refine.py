@@ -2,57 +2,118 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
-_N_EVALUATIONS = 10
-_MAX_MOVE = 1.5
-# A step is undone only if it is clearly worse, so that rounding never decides a cell's path.
-_TOLERANCE = 0.1
+from ..data import Minibatch
+from ..kernels import Link, Objective, Quadratic, dot, minimise, minimise_quadratic, scatter
+from ..nn import FULL_ACTIVITY, Decoder, NormalPrior, ProportionPrior, SparsePrior, Weights
 
-Objective = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+_EVALUATIONS_OF_THE_COUNTS, _EVALUATIONS_OF_A_QUADRATIC = 10, 24
+_MOST_ROUNDS = 8
+_SMALL_GAIN = 8.0
+"""In nats. A step that promises less is taken on trust, since the quadratic misses only a small part of that."""
 
-
-def minimise(objective: Objective, z: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:
-    """A fixed number of L-BFGS steps on every row of `z`, each row on its own.
-
-    `objective` gives each row's value and gradient, and `variance` guesses the inverse Hessian's diagonal.
-    """
-    value, gradient = objective(z)
-    history: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
-    scale, trust = torch.full_like(z[:, :1], 0.5), torch.ones_like(z[:, :1])
-    for _ in range(_N_EVALUATIONS - 1):
-        step = -_solve(history, scale * variance, gradient)
-        step *= trust / (step.abs().amax(1, keepdim=True) / _MAX_MOVE).clamp_min(1)
-        new_value, new_gradient = objective(z + step)
-        change = new_gradient - gradient
-        # Powell's damping keeps the curvature positive where the objective isn't convex.
-        floor = 0.2 * _dot(step, step)
-        change += step * ((floor - _dot(step, change)) / _dot(step, step).clamp_min(1e-20)).clamp_min(0)
-        curvature = _dot(step, change) + 1e-8
-        history.append((step, change, 1 / curvature))
-        scale = (curvature / (_dot(change, variance * change) + 1e-8)).clamp_max(4)
-        accepted = new_value < value + _TOLERANCE + 1e-6 * value.abs()
-        value, accepted = torch.where(accepted, new_value, value), accepted[:, None]
-        z, gradient = torch.where(accepted, z + step, z), torch.where(accepted, new_gradient, gradient)
-        trust = torch.where(accepted, (2 * trust).clamp_max(1), trust / 2)
-    return z
+Likelihood = Callable[[Minibatch, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 
-def _dot(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return (a * b).sum(1, keepdim=True)
-
-
-def _solve(
-    history: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]],
-    diagonal: torch.Tensor,
-    vector: torch.Tensor,
+def curvature(
+    decoder: Decoder, layer: str, cells: Minibatch, theta: torch.Tensor, weights: Weights
 ) -> torch.Tensor:
-    """The two-loop recursion: the estimated inverse Hessian times `vector`."""
-    weights = []
-    for step, change, inverse_curvature in reversed(history):
-        weights.append(inverse_curvature * _dot(step, vector))
-        vector = vector - weights[-1] * change
-    vector = diagonal * vector
-    for step, change, inverse_curvature in history:
-        vector = vector + (weights.pop() - inverse_curvature * _dot(change, vector)) * step
-    return vector
+    """Cells x topics x topics: about the information that a Dirichlet-multinomial layer has on the mixtures."""
+    pure = torch.eye(theta.shape[1] + 1, theta.shape[1]).to(theta)
+    logs, counts = decoder.rates(layer, None, pure, weights).sum(1).log(), cells.counts[layer]
+    concentration = (logs[-1] + theta @ (logs[:-1] - logs[-1])).exp()
+    return scatter(counts, 1 / (1 + counts.totals / (1 + concentration)), weights[layer])
+
+
+def by_quadratics(
+    likelihood: Likelihood,
+    prior: ProportionPrior,
+    cells: Minibatch,
+    z: torch.Tensor,
+    variance: torch.Tensor,
+    information: torch.Tensor,
+) -> torch.Tensor:
+    """The logits' posterior mode, in one or a few passes over each cell's genes.
+
+    The log-likelihood is nearly quadratic in the mixtures, and only their link to the logits is hard. So each round
+    solves that quadratic, which costs nothing per gene, and the next corrects its slope and `information`.
+    """
+    best, rows, theta = z.clone(), torch.arange(len(z), device=z.device), prior.mix(z)
+    value, slope = likelihood(cells, theta)
+    for turn in range(_MOST_ROUNDS):
+        quadratic = Quadratic(theta, slope, information)
+        proposal = _mode(prior, quadratic, z, variance)
+        gain = quadratic(prior.mix(proposal))[0] + prior.log_density(proposal) - prior.log_density(z)
+        unsure = gain > _SMALL_GAIN
+        best[rows] = torch.where(unsure[:, None], z, proposal)
+        if turn == _MOST_ROUNDS - 1 or not len(left := np.flatnonzero(unsure.cpu())):
+            break
+        cells = cells if len(left) == len(cells) else cells.take(left)
+        rows, z, proposal, theta, value, slope, variance, information = (
+            part[unsure] for part in (rows, z, proposal, theta, value, slope, variance, information)
+        )
+        new_theta = prior.mix(proposal)
+        new_value, new_slope = likelihood(cells, new_theta)
+        _correct(information, new_theta - theta, slope - new_slope)
+        better = new_value + prior.log_density(proposal) > value + prior.log_density(z)
+        value = torch.where(better, new_value, value)
+        z, theta, slope = (
+            torch.where(better[:, None], *pair)
+            for pair in ((proposal, z), (new_theta, theta), (new_slope, slope))
+        )
+    return best
+
+
+def by_descent(
+    likelihood: Objective, prior: ProportionPrior, z: torch.Tensor, variance: torch.Tensor
+) -> torch.Tensor:
+    """Near the logits' posterior mode, for any likelihood."""
+    return minimise(with_prior(prior, likelihood), z, variance, _EVALUATIONS_OF_THE_COUNTS)
+
+
+def with_prior(prior: ProportionPrior, likelihood: Objective) -> Objective:
+    """The logits' negative log posterior, from the log-likelihood of the mixtures."""
+
+    def objective(z: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        with torch.enable_grad():
+            free = z.detach().requires_grad_()
+            theta, density = prior.mix(free), prior.log_density(free)
+        value, slope = likelihood(theta.detach())
+        (gradient,) = torch.autograd.grad((theta, density), free, (slope, torch.ones_like(density)))
+        return -value - density.detach(), -gradient
+
+    return objective
+
+
+def link_of(prior: ProportionPrior) -> Link | None:
+    """The prior as the kernel takes it, if the kernel knows it."""
+    if type(prior) is not NormalPrior and type(prior) is not SparsePrior:
+        return None
+    centre = prior.centre + torch.zeros_like(prior.full_odds)
+    return Link(prior.is_program, prior.hosts / FULL_ACTIVITY, centre, prior.sd**-2)
+
+
+def _mode(
+    prior: ProportionPrior, quadratic: Quadratic, z: torch.Tensor, variance: torch.Tensor
+) -> torch.Tensor:
+    if (link := link_of(prior)) is not None and z.dtype == torch.float32:
+        # The problems are tiny, so a GPU would spend longer on launching their steps than on this round trip.
+        quadratic, link = (
+            Quadratic(*(part.cpu() for part in quadratic)),
+            Link(*(part.cpu() for part in link[:3]), link.precision),
+        )
+        return minimise_quadratic(quadratic, link, z.cpu(), variance.cpu(), _EVALUATIONS_OF_A_QUADRATIC).to(
+            z.device
+        )
+    return minimise(with_prior(prior, quadratic), z, variance, _EVALUATIONS_OF_A_QUADRATIC)
+
+
+def _correct(information: torch.Tensor, step: torch.Tensor, change: torch.Tensor) -> None:
+    """The BFGS update, with Powell's damping: the `step` then gives the `change` of slope that was seen."""
+    image = (step[:, None] @ information)[:, 0]
+    expected, seen = dot(step, image).clamp_min(1e-6), dot(step, change)
+    change = torch.lerp(image, change, 0.8 * expected / (expected - seen).maximum(0.8 * expected))
+    scaled = torch.stack([change / dot(step, change).clamp_min(1e-6), -image / expected], 2)
+    information.baddbmm_(scaled, torch.stack([change, image], 1))

@@ -6,8 +6,11 @@ from ._noisy_decoder import NoisyDecoder
 from ._panel_decoder import MOST_PANEL_FEATURES, PANEL, PanelDecoder
 from ._proportion_priors import (
     DEFAULT_PROPORTION_PRIOR,
+    FULL_ACTIVITY,
     PROPORTION_PRIORS,
+    NormalPrior,
     ProportionPrior,
+    SparsePrior,
     activity_logits,
     proportion_prior,
 )
@@ -27,6 +30,7 @@ __all__ = [
     "DECODERS",
     "DEFAULT_INCLUSION_PRIOR",
     "DEFAULT_PROPORTION_PRIOR",
+    "FULL_ACTIVITY",
     "MAX_TOPICS",
     "MOST_PANEL_FEATURES",
     "PANEL",
@@ -37,8 +41,10 @@ __all__ = [
     "Estimates",
     "Modality",
     "NoisyDecoder",
+    "NormalPrior",
     "ProportionPrior",
     "SparseDecoder",
+    "SparsePrior",
     "Spec",
     "SpikeSlab",
     "TypedModuleDict",

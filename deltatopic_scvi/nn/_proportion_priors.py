@@ -11,7 +11,7 @@ from ._spec import Spec
 
 _LOGIT_SD = 5.0
 """At the paper's 1, a pure cell pays about 20 nats, so proportions drift toward even and loadings grow to match."""
-_FULL_ACTIVITY = 4.0
+FULL_ACTIVITY = 4.0
 """The logit of a program that is fully on. Its activity is linear there, and fades out below zero."""
 _FAINT_ACTIVITY, _FAINT_SLOPE = 0.1, 10.0
 
@@ -48,7 +48,7 @@ class ProportionPrior(nn.Module):
     def mix(self, logits: torch.Tensor) -> torch.Tensor:
         """The weight of each topic's loadings in each cell."""
         types = logits.masked_fill(self.is_program, -torch.inf).softmax(-1)
-        return types + softplus(logits) / _FULL_ACTIVITY * (types @ self.hosts)
+        return types + softplus(logits) / FULL_ACTIVITY * (types @ self.hosts)
 
     def shares(self, mixtures: torch.Tensor) -> torch.Tensor:
         """The proportions, which sum to 1."""
@@ -66,7 +66,7 @@ class ProportionPrior(nn.Module):
 
 def activity_logits(activity: torch.Tensor) -> torch.Tensor:
     """The inverse of `mix` for programs, continued in a straight line where noise makes the activity negative."""
-    logits = (activity.clamp_min(_FAINT_ACTIVITY) * _FULL_ACTIVITY).clamp_max(30).expm1().log()
+    logits = (activity.clamp_min(_FAINT_ACTIVITY) * FULL_ACTIVITY).clamp_max(30).expm1().log()
     return logits + _FAINT_SLOPE * (activity - _FAINT_ACTIVITY).clamp(-0.5, 0)
 
 
