@@ -14,7 +14,9 @@ def numeric_table(table: pd.DataFrame | np.ndarray, what: str) -> pd.DataFrame:
     """Finite floats, with one named column per topic."""
     if not isinstance(table, pd.DataFrame):
         if np.ndim(table) != 2:
-            raise ValueError(f"The {what} must be an annotated AnnData, or a matrix with one column per topic.")
+            raise ValueError(
+                f"The {what} must be an annotated AnnData, or a matrix with one column per topic."
+            )
         table = pd.DataFrame(table, columns=_keys.topic_names(np.shape(table)[1]))
     if table.empty:
         raise ValueError(f"The {what} are empty: their shape is {table.shape}.")

@@ -52,6 +52,14 @@ def write_velocity(
             stacklevel=3,
         )
         return
+    graph = adata.obsp.get("distances")
+    if graph is not None and not (graph > 0).sum(1).all():
+        warnings.warn(
+            "Some cells have only exact copies as neighbours, which scVelo refuses, so its velocity graph was not "
+            "computed. Drop the cells without counts, or run `sc.pp.neighbors` on another embedding first.",
+            stacklevel=3,
+        )
+        return
     # Importing scVelo turns off every warning in the process.
     with warnings.catch_warnings():
         import scvelo

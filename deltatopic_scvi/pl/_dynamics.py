@@ -127,7 +127,7 @@ def spliced_unspliced(
     """Draw unspliced against spliced RNA for a topic's top δ genes, one panel a gene.
 
     A point pools the observed counts of similar cells, and has the topic's colour where that is their
-    largest or near its peak. The dashed line is the steady state: above it, spliced RNA is about to rise.
+    largest or near its peak. The dashed line is the usual ratio: above it, unspliced RNA is ahead.
 
     Parameters
     ----------

@@ -84,7 +84,7 @@ def _follow(flow: Flow, spliced: Levels, unspliced: Levels, shares: np.ndarray) 
     counting = along**2 @ spliced.noise((spliced.mean + level) / 2)
     variance = counting + (gradients * (covariance @ gradients)).sum(1)
     # Most genes are at rest in most states, so this falls off faster than under a normal prior.
-    velocity *= _kept(velocity**4, variance**2)
+    velocity *= _kept(np.square(velocity**2), variance**2)
 
     information, agreement = _own_evidence(velocity, spliced, unspliced, shares, smoother)
     probability = expit(flow.zscore - _EVEN_ODDS_ZSCORE)
@@ -107,7 +107,7 @@ def _own_evidence(
     """For each gene, how clearly its unspliced counts could show `velocity` (z²), and how clearly they do (z)."""
     overall = (shares @ unspliced.mean) / (shares @ spliced.mean).clip(1e-30)
     ratio = steady_ratio(unspliced, spliced, shares).clip(_LEAST_RATIO * overall, overall)
-    weights = unspliced.noise((unspliced.mean + smoother @ unspliced.mean) / 2).clip(1e-30) ** -0.5
+    weights = 1 / np.sqrt(unspliced.noise((unspliced.mean + smoother @ unspliced.mean) / 2).clip(1e-30))
     lead, basis = weights * ratio * velocity, line_basis(weights, spliced.mean)
     information = (lead**2).sum(0)
     lead, residuals = off_line(lead, basis), off_line(weights * unspliced.mean, basis)

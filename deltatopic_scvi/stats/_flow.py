@@ -18,7 +18,7 @@ FEWEST_MOLECULES = 20
 """In each layer, for a gene to have a say."""
 
 _FEWEST_STATES = 5
-_MAX_GENES = 1000
+_MAX_GENES = 750  # the clearest; more cost time and add little
 _CLEAR_CHANGE = 0.3  # a gene's variance between states, over that of its noise
 _MISFIT = 0.1  # the relative error of the rate equation at any depth
 

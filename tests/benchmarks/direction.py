@@ -1,4 +1,4 @@
-"""The figures in docs/dynamics.md: `python -m tests.benchmarks.direction [pancreas] [kinetics] [control]`."""
+"""The figures in docs/benchmarks/dynamics.md. Name `pancreas`, `kinetics` or `control` to run only that."""
 
 import sys
 import time
@@ -150,7 +150,6 @@ def kinetics():
 
 def control():
     kinds = {
-        "kinetics": lambda seed: simulate_kinetics(1000, 300, seed=seed),
         "steady state": lambda seed: simulate_kinetics(1000, 300, seed=seed, half_life=1e-6),
         "steady, intronic shares by type": lambda seed: with_intronic_shares(
             simulate_kinetics(1000, 300, seed=seed, half_life=1e-6, depth=(2000, 900)), seed
