@@ -137,7 +137,7 @@ class VelocityModel(SparseTopicModel):
         component
             `"rho"` for marker genes, or `"delta"` for genes with more or less spliced RNA than their unspliced RNA
             predicts.
-        fdr, direction, min_effect, modality
+        fdr, direction, min_effect, sample_key, modality
             As in :meth:`BALSAM.get_gene_table`.
 
         Returns

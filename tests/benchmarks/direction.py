@@ -165,7 +165,7 @@ def control():
                 "any edge": (dt.tl.topic_transitions(adata)["qvalue"] <= 0.05).any(),
                 "any trusted gene": model.get_velocity_genes()["trusted"].any(),
             }
-    return pd.DataFrame(rows).T.groupby(level=0).sum()
+    return pd.DataFrame(rows).T.astype(int).groupby(level=0).sum()
 
 
 if __name__ == "__main__":
