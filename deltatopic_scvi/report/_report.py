@@ -265,6 +265,7 @@ class Report:
                 if topic in numbered and self._names[topic] != topic
                 else None,
                 "kind": None if pd.isna(row["kind"]) else row["kind"],
+                "is_program": row["program"],
                 "color": to_hex(colors[topic]),
                 "share": row["mean_proportion"],
                 "n_cells": row["n_cells"],

@@ -27,7 +27,21 @@ def without_traces(used: pd.DataFrame) -> pd.DataFrame:
     return used.where(holds_topic(used) & (used >= _TRACE * _peaks(used.to_numpy())), 0)
 
 
-def kinds_without_labels(used: pd.DataFrame) -> pd.Series:
+def _has_several_hosts(hosted: np.ndarray) -> bool:
+    return bool(hosted.sum() ** 2 >= _SEVERAL_HOSTS * (hosted**2).sum() > 0)
+
+
+def kinds_without_labels(used: pd.DataFrame, is_program: np.ndarray) -> pd.Series:
+    """A program is shared if it comes on top of several types. If the model names none, proportions must tell."""
+    if is_program.all() or not is_program.any():
+        return _kinds_by_company(used)
+    host = used.loc[:, ~is_program].to_numpy().argmax(1)
+    hosted = without_traces(used).groupby(host).sum()
+    is_shared = is_program & hosted.apply(_has_several_hosts).to_numpy()
+    return pd.Series(np.where(is_shared, _SHARED, _OWN), used.columns, object)
+
+
+def _kinds_by_company(used: pd.DataFrame) -> pd.Series:
     """A topic is shared if it seldom stands alone, and the topics beside it differ from cell to cell."""
     sample = used.iloc[:: max(len(used) // _MOST_CELLS, 1)]
     theta, kinds = sample.to_numpy().copy(), pd.Series(_OWN, used.columns, object)
@@ -42,7 +56,7 @@ def kinds_without_labels(used: pd.DataFrame) -> pd.Series:
             own, beside = weights[cells, topic], theta[cells, host]
             alone = np.average(own / (own + beside), weights=own * (own >= min(peaks[topic], own.max()) / 2))
             hosted = np.bincount(host, own * beside)
-            if alone < _STANDS_ALONE and hosted.sum() ** 2 >= _SEVERAL_HOSTS * (hosted**2).sum():
+            if alone < _STANDS_ALONE and _has_several_hosts(hosted):
                 candidates[topic] = alone
         if not candidates:
             break
@@ -52,7 +66,7 @@ def kinds_without_labels(used: pd.DataFrame) -> pd.Series:
     return kinds
 
 
-def kinds_by_label(used: pd.DataFrame, groups: pd.Categorical) -> pd.DataFrame:
+def kinds_by_label(used: pd.DataFrame, groups: pd.Categorical, is_program: np.ndarray) -> pd.DataFrame:
     """A topic is shared if it is sizeable in groups that different topics lead. Also each topic's top group."""
     sizes = groups.value_counts()
     large = sizes.index[sizes >= min(_MIN_CELLS, sizes.max())]
@@ -65,8 +79,8 @@ def kinds_by_label(used: pd.DataFrame, groups: pd.Categorical) -> pd.DataFrame:
     # Related types borrow a little of each other's topics, which stay their own unless most families do.
     is_identity = (
         used.columns.isin(leaders)
-        & (kinds_without_labels(used) == _OWN)
+        & (kinds_without_labels(used, is_program) == _OWN)
         & (n_families <= leaders.nunique() / 2)
-    )
+    ) | (is_program.any() & ~is_program)
     kinds = pd.Series(np.where((n_families > 1) & ~is_identity, _SHARED, _OWN), used.columns, object)
     return pd.DataFrame({"kind": kinds, "top_group": means.idxmax().astype(object)})

@@ -54,10 +54,12 @@ def topic_summary(
     One row per topic. Cells without counts count nowhere.
 
     - `share`, `n_cells`: the cells whose largest topic it is. `mean_proportion`: its mean over all cells.
-    - `status`: `"unused"` if it has practically no share of any cell,
+    - `status`: `"unused"` if it has practically no share of any cell (fewer than five have 2% of it),
       `"duplicate"` if its `similarity` to a larger topic is at least 0.9, and otherwise `"used"`.
+    - `program`: whether the model has it come on top of a cell's type, as `uns["topics"]["programs"]` says.
     - `kind`: `"own"` if it belongs to one cell type or to a family of like types, `"shared"` if cells of
-      different types use it beside their own, and missing if it is unused.
+      different types use it beside their own, and missing if it is unused. If the model has programs, only they
+      can be shared.
     - `top_group`: the group in which its mean proportion is highest.
     - `top_sample`, `top_sample_share`, `one_sample`: the sample that holds most of it, how much, and whether that
       is at least 80%. A sample's share is the smaller of what it holds and what it would hold if all were of one size.
@@ -75,10 +77,12 @@ def topic_summary(
     table = as_proportions(adata)
     summary = _usage(table)
     used = table.loc[:, summary["status"] == "used"]
+    summary["program"] = table.columns.isin(list(adata.uns.get(_keys.TOPICS, {}).get("programs", ())))
+    is_program = summary.loc[used.columns, "program"].to_numpy()
     if groupby is None:
-        summary["kind"] = kinds_without_labels(used)
+        summary["kind"] = kinds_without_labels(used, is_program)
     else:
-        summary = summary.join(kinds_by_label(used, counted_groups(groupby, adata)))
+        summary = summary.join(kinds_by_label(used, counted_groups(groupby, adata), is_program))
     if sample_key is not None or _keys.SAMPLE in adata.obs:
         samples = require_column(adata.obs, sample_key or _keys.SAMPLE, "obs")[has_counts(adata)]
         summary = summary.join(_top_samples(used, pd.Categorical(samples)))

@@ -145,7 +145,7 @@ def test_page_opens_with_names_and_top_groups_and_skips_what_is_empty(study):
     page = Report(model, adata, groupby="kind", gene_sets=markers).html()
     assert re.findall("<h2[^>]*>(.*?)</h2>", page)[0] == "What was found"
     _, name, kind, _, _, groups, _ = rows(page, "overview")[1]
-    assert (name, kind, groups[:7]) == ("mine", "own", "rare (8")
+    assert (name, kind, groups[:7]) == ("mine", "cell type", "rare (8")
     assert "topic_2" not in page
     assert "2 topics in use and 1 empty. 5 cells have no counts" in page
     assert page.count("<img") == 3

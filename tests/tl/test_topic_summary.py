@@ -115,6 +115,16 @@ def test_kinds_and_one_donors_topic(programs, groupby):
     assert summary.query("one_sample")["top_sample"].to_dict() == {"topic_5": "w"}
 
 
+@pytest.mark.parametrize("groupby", [None, "type"])
+def test_only_the_programs_that_a_model_names_can_be_shared(programs, groupby):
+    names = _keys.topic_names(7)
+    for named, kinds in ((names[4:6], ["shared", "own"]), (names[5:6], ["own", "own"])):
+        programs.uns[_keys.TOPICS] = {"names": names, "programs": named}
+        summary = dt.tl.topic_summary(programs, groupby=groupby)
+        assert summary.query("program").index.tolist() == named
+        assert summary["kind"].tolist()[:6] == ["own"] * 4 + kinds
+
+
 def test_cells_without_counts_count_nowhere(adata):
     adata.obs["topic"] = pd.Categorical(np.where(np.arange(400) < 150, None, "a"))
     options = {"obs_keys": "donor", "groupby": "donor", "sample_key": "donor"}
