@@ -105,4 +105,5 @@ def name_points(
         ax.annotate(
             name, (point[0], point[1]), (8 if right else -8, box.y0 - y), textcoords="offset points", size=8,
             ha="left" if right else "right", va="center", arrowprops=line, **style,
+            zorder=3 + 1 / len(taken),  # the lines to lower names pass behind this one
         )  # fmt: skip
