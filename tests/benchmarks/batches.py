@@ -1,4 +1,4 @@
-"""The figures of docs/batches.md: `python -m tests.benchmarks.batches [--seeds N] [DESIGN ...]`."""
+"""The figures of docs/benchmarks/batches.md: `python -m tests.benchmarks.batches [--seeds N] [DESIGN ...]`."""
 
 import argparse
 
@@ -62,7 +62,7 @@ def measure(design, seed):
     return scores
 
 
-def pancreas(seed):
+def pancreas_in_batches(seed):
     """Real cells dealt into three batches, whose molecules are thinned to give offsets with SD 0.6."""
     adata, rng = anndata.read_h5ad(shared_path("data/pancreas.h5ad")), np.random.default_rng(seed)
     adata.obs["batch"] = batch = rng.integers(3, size=adata.n_obs)
@@ -71,15 +71,19 @@ def pancreas(seed):
         kept = np.exp(offsets - offsets.max(0))[batch[counts.row], counts.col]
         counts.data = rng.binomial(counts.data.astype(int), kept).astype(np.float32)
         adata.layers[layer] = counts.tocsr()
-    scores = {}
+    return adata
+
+
+def pancreas(seed):
+    adata, scores = pancreas_in_batches(seed), {}
     for key in (None, "batch"):
         dt.DeltaTopic.setup_anndata(adata, batch_key=key)
-        model = dt.DeltaTopic(adata, 32)
+        model = dt.DeltaTopic(adata)
         model.train(seed=seed, **QUIET)
         topic = model.get_latent_representation().argmax(1)
         scores |= {
             f"{key}: NMI label": nmi(adata.obs["label"], topic),
-            f"{key}: NMI batch": nmi(batch, topic),
+            f"{key}: NMI batch": nmi(adata.obs["batch"], topic),
         }
     return scores
 

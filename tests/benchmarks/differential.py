@@ -1,4 +1,4 @@
-"""The figures of docs/ecosystem.md: `python -m tests.benchmarks.differential`."""
+"""The figures of docs/benchmarks/differential-expression.md: `python -m tests.benchmarks.differential`."""
 
 from itertools import product
 

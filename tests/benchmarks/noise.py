@@ -1,4 +1,4 @@
-"""The figures of docs/noise.md: `python -m tests.benchmarks.noise [SECTION ...]`."""
+"""The figures of docs/benchmarks/noise.md: `python -m tests.benchmarks.noise [SECTION ...]`."""
 
 import argparse
 import time
