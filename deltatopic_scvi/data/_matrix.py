@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,7 @@ class CountMatrix:
     def read(self, rows: NDArray[np.int64] | None = None) -> SparseCounts:
         """Some rows, in the order given; or all, without a copy where the storage allows."""
         if sparse.issparse(self._matrix):
-            return self._checked(self._matrix if rows is None else self._matrix[rows])
+            return self._checked(self._matrix if rows is None else _rows_of(self._matrix, rows))
         if rows is None:
             rows = np.arange(self._matrix.shape[0])
         ascending, places = np.unique(rows, return_inverse=True)
@@ -136,8 +137,12 @@ class CountMatrix:
             arrays = _arrays(self._in_model_order(*arrays, matrix.shape[1]))
             summary = summarise_rows(*arrays, self._n_genes)
         offsets, genes, values = arrays
-        shape = (matrix.shape[0], self._n_genes)
-        check_counts(self.name, sparse.csr_matrix((values, genes, offsets), shape=shape), summary)
+        # scipy's constructor would copy a view of a larger matrix.
+        shared = sparse.csr_matrix((matrix.shape[0], self._n_genes), dtype=np.float32)
+        shared.data, shared.indices, shared.indptr = values, genes, offsets
+        if offsets[-1] < 2**31:
+            shared.indptr = offsets.astype(np.int32)
+        check_counts(self.name, shared, summary)
         totals, coefficients = (torch.from_numpy(x.astype(np.float32)) for x in summary[:2])
         return SparseCounts(
             offsets, torch.from_numpy(genes), torch.from_numpy(values), totals, coefficients, self._n_genes
@@ -174,6 +179,17 @@ def _open_arrays(group: Any, n_rows: int, name: str) -> tuple[NDArray[np.int64],
     for array in (genes, values):
         check_offsets(offsets, n_rows, array.shape[0], name)
     return offsets.astype(np.int64), genes, values
+
+
+def _rows_of(matrix: Any, rows: NDArray[np.int64]) -> Any:
+    """What `_arrays` needs of some rows of a CSR matrix. Consecutive ones, as in every whole pass, aren't copied."""
+    if not len(rows) or rows[0] < 0 or (np.diff(rows) != 1).any():
+        return matrix[rows]
+    offsets = matrix.indptr[rows[0] : rows[-1] + 2]
+    span, shape = slice(offsets[0], offsets[-1]), (len(rows), matrix.shape[1])
+    return SimpleNamespace(
+        indptr=offsets - offsets[0], indices=matrix.indices[span], data=matrix.data[span], shape=shape
+    )
 
 
 def _arrays(matrix: Any) -> tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.float32]]:

@@ -1,5 +1,6 @@
 """Tuned CPU code, each piece beside the plain torch function that defines it and serves other devices."""
 
+from ._cholesky import factors
 from ._counts import RowSummary, SparseCounts, summarise_rows, to_device
 from ._dirichlet_multinomial import dirichlet_multinomial, log_rates
 from ._gamma_poisson import NoisyWeights
@@ -23,6 +24,7 @@ __all__ = [
     "add_to_pools",
     "dirichlet_multinomial",
     "dot",
+    "factors",
     "gamma_poisson",
     "log_normalise",
     "log_rates",

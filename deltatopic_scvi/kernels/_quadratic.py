@@ -7,7 +7,20 @@ import torch
 
 from ._jit import empty, inline, kernel, share, worker
 from ._lbfgs import MAX_MOVE, TOLERANCE, dot
-from ._simd import WIDTH, Pointer, Vector, address, clip, exp, load, log1p, splat, store, where_less
+from ._simd import (
+    WIDTH,
+    Pointer,
+    Vector,
+    address,
+    clip,
+    dot_by_lane,
+    exp,
+    load,
+    log1p,
+    splat,
+    store,
+    where_less,
+)
 from ._tiles import floats
 
 
@@ -57,14 +70,6 @@ def _smaller(a: Vector, b: Vector) -> Vector:
 @inline
 def _size(a: Vector) -> Vector:
     return _larger(a, 0 - a)
-
-
-@worker
-def _dot(a: Pointer, b: Pointer, n: int) -> Vector:
-    total = splat(0)
-    for at in range(0, n, WIDTH):
-        total += load(a, at) * load(b, at)
-    return total
 
 
 @worker
@@ -122,7 +127,7 @@ def _evaluate(z: Pointer, gradient: Pointer, link: Link, work: Any, information:
             pull = load(new_slope, k * WIDTH) * load(softplus, k * WIDTH)
             for j in range(n_topics):
                 store(new_slope, j * WIDTH, load(new_slope, j * WIDTH) + hosts[j * n_topics + k] * pull)
-    mean = _dot(types, new_slope, n)
+    mean = dot_by_lane(types, new_slope, n)
     for k in range(n_topics):
         own, away = load(new_slope, k * WIDTH), load(z, k * WIDTH) - link.centre[k]
         own = own * load(rise, k * WIDTH) if is_program[k] else (own - mean) * load(types, k * WIDTH)
@@ -142,7 +147,7 @@ def _descend(state: Any, history: Any, link: Link, work: Any, information: Point
         step, change, longest = address(history[turn, 0]), address(history[turn, 1]), splat(0)
         _add(step, gradient, splat(0), gradient, n)
         for past in range(turn - 1, -1, -1):
-            weight = load(address(inverse_curvatures), past * WIDTH) * _dot(
+            weight = load(address(inverse_curvatures), past * WIDTH) * dot_by_lane(
                 address(history[past, 0]), step, n
             )
             store(address(weights), past * WIDTH, weight)
@@ -150,7 +155,9 @@ def _descend(state: Any, history: Any, link: Link, work: Any, information: Point
         for at in range(0, n, WIDTH):
             store(step, at, scale * load(variance, at) * load(step, at))
         for past in range(turn):
-            back = load(address(inverse_curvatures), past * WIDTH) * _dot(address(history[past, 1]), step, n)
+            back = load(address(inverse_curvatures), past * WIDTH) * dot_by_lane(
+                address(history[past, 1]), step, n
+            )
             _add(step, step, load(address(weights), past * WIDTH) - back, address(history[past, 0]), n)
         for at in range(0, n, WIDTH):
             longest = _larger(longest, _size(load(step, at)))
@@ -160,10 +167,10 @@ def _descend(state: Any, history: Any, link: Link, work: Any, information: Point
         _add(new_z, z, splat(1), step, n)
         new_value = _evaluate(new_z, new_gradient, link, work, information)
         _add(change, new_gradient, splat(-1), gradient, n)
-        length = _dot(step, step, n)
-        lack = (0.2 * length - _dot(step, change, n)) / _larger(length, splat(1e-20))
+        length = dot_by_lane(step, step, n)
+        lack = (0.2 * length - dot_by_lane(step, change, n)) / _larger(length, splat(1e-20))
         _add(change, change, _larger(lack, splat(0)), step, n)
-        curvature, spread = _dot(step, change, n) + 1e-8, splat(1e-8)
+        curvature, spread = dot_by_lane(step, change, n) + 1e-8, splat(1e-8)
         store(address(inverse_curvatures), turn * WIDTH, 1 / curvature)
         limit = value + TOLERANCE + 1e-6 * _size(value)
         for at in range(0, n, WIDTH):

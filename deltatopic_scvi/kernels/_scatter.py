@@ -13,14 +13,20 @@ from ._simd import WIDTH, accumulate, address, load, product, splat, store
 from ._tiles import GENES_IN_CACHE, accumulate_rows, clear, floats
 
 _NO_WEIGHT = 1e-20
+_GENES_A_STRIDE, _LONGEST_STRIDE = 400, 4
+"""A cell with many genes needs only some of those that it holds once, which are the most and matter least."""
 
 
 def plain_scatter(counts: SparseCounts, repeats: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Cells x topics x topics: the weighted sum of squares of the genes' `weights` around their mean.
 
-    A gene's first molecule has a weight of 1, and each further one that of the cell's `repeats`.
+    A gene's first molecule has a weight of 1, and each further one that of the cell's `repeats`. Of the genes
+    with one molecule or less, every so many-th stands for those in between.
     """
-    votes = counts.values.clamp_max(1) + (counts.values - 1).relu() * repeats[counts.cells()]
+    cells, values = counts.cells(), counts.values
+    strides = (1 + counts.offsets.diff() // _GENES_A_STRIDE).clamp_max(_LONGEST_STRIDE)[cells]
+    chosen = (torch.arange(len(values), device=counts.device) - counts.offsets[cells]) % strides == 0
+    votes = torch.where(values > 1, 1 + (values - 1) * repeats[cells], values * strides * chosen)
     none = torch.zeros_like(weights[:, 0])
     sums, totals = plain_project(counts, votes, none, weights), counts.sum_by_cell(votes) + _NO_WEIGHT
     squares = [plain_project(counts, votes, none, weights * column[:, None]) for column in weights.T]
@@ -51,25 +57,34 @@ def _scatter(
         address(weights),
     )
     first, last = share(len(out), thread, n_threads)
+    kept_genes, kept_votes = np.empty(len(weights) + 1, np.int32), np.empty(len(weights) + 1, np.float32)
     for cell in range(first, last):
+        kept, votes = address(kept_genes), address(kept_votes)
         clear(sums, (width + 1) * width)
         total, repeat, result = np.float32(_NO_WEIGHT), repeats[cell], address(out[cell])
-        for start in range(offsets[cell], offsets[cell + 1], GENES_IN_CACHE):
-            n = min(GENES_IN_CACHE, offsets[cell + 1] - start)
+        stride, n_kept, phase = (
+            min(1 + (offsets[cell + 1] - offsets[cell]) // _GENES_A_STRIDE, _LONGEST_STRIDE),
+            0,
+            0,
+        )
+        for i in range(offsets[cell], offsets[cell + 1]):
+            # Written in any case, and kept or not without a branch.
+            vote = np.float32(1) + (x[i] - np.float32(1)) * repeat if x[i] > 1 else x[i] * np.float32(stride)
+            kept[n_kept], votes[n_kept] = index[i], vote
+            n_kept += (x[i] > 1) | (phase == 0)
+            phase = 0 if phase + 1 == stride else phase + 1
+        for start in range(0, n_kept, GENES_IN_CACHE):
+            n = min(GENES_IN_CACHE, n_kept - start)
+            for j in range(n):
+                total += votes[start + j]
             for column in range(0, width, WIDTH):
-                partial, votes = splat(0), np.float32(0)
+                partial = splat(0)
                 for j in range(n):
-                    once = min(x[start + j], np.float32(1))
-                    vote, row = (
-                        once + (x[start + j] - once) * repeat,
-                        load(table, index[start + j] * width + column),
-                    )
+                    vote, row = votes[start + j], load(table, kept[start + j] * width + column)
                     store(rows, j * width + column, row)
                     store(voted, j * width + column, vote * row)
                     partial += vote * row
-                    votes += vote
                 accumulate(sums, column, partial)
-            total += votes
             for column in range(0, width, WIDTH):
                 # Blocks below the diagonal are mirrored later.
                 for topic in range(0, min(column + WIDTH, n_topics), 4):
@@ -80,4 +95,4 @@ def _scatter(
             for other in range(topic, n_topics):
                 value = squares[topic * width + other] - mean * sums[other]
                 result[topic * n_topics + other] = result[other * n_topics + topic] = value
-    memory[0] = 0  # the pointers alone wouldn't keep it alive
+    memory[0] = kept_genes[0] = kept_votes[0] = 0  # the pointers alone wouldn't keep them alive

@@ -252,6 +252,15 @@ def product(
 
 
 @inline
+def dot_by_lane(a: Pointer, b: Pointer, n: int, a_first: int = 0, b_first: int = 0) -> Vector:
+    """The sum of the products of two rows of vectors, each of `n` floats."""
+    result = splat(0)
+    for at in range(0, n, WIDTH):
+        result += load(a, a_first + at) * load(b, b_first + at)
+    return result
+
+
+@inline
 def accumulate(pointer: Pointer, index: int, value: Vector) -> None:
     """Add a vector to the one at `pointer[index]`."""
     store(pointer, index, load(pointer, index) + value)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..kernels import factors
 from ._pools import Pools
 
 _RIDGE_VARIANCE, _RIDGE_REACH = 2.0, 3.0
@@ -13,7 +14,7 @@ _CURVATURES, _STEPS_A_CURVATURE = 2, 2
 _LARGEST_STEP = 1.5
 _LARGEST_SQUARE = 30.0
 """Of one pool's standardised residual, where the noise that all genes share is measured."""
-_FLOATS_AT_ONCE = 2**23
+_FLOATS_OF_CURVATURES, _FLOATS_OF_PRODUCTS, _GENES_IN_CACHE = 2**24, 2**20, 1024
 
 
 class Evidence(NamedTuple):
@@ -31,7 +32,7 @@ def layer_evidence(pools: Pools, is_program: torch.Tensor) -> Evidence:
     """A count's variance is a multiple of its mean that all genes share, plus each gene's own share of its square."""
     n_topics, n_columns, factor = len(is_program), pools.design.shape[1], _shared_overdispersion(pools)
     is_type = torch.nn.functional.pad(~is_program, (0, n_columns - n_topics))
-    step = max(_FLOATS_AT_ONCE // n_columns**2, 16)
+    step = min(max(2 * _FLOATS_OF_CURVATURES // n_columns**2, 16), _GENES_IN_CACHE)
     parts = [
         _regress(pools.part(slice(first, first + step)), is_type, factor)
         for first in range(0, len(pools.genes), step)
@@ -64,18 +65,17 @@ def _regress(pools: Pools, is_type: torch.Tensor, factor: torch.Tensor) -> tuple
             factor + _own_dispersion(observed, means, pools.sizes, factor, freedom) * means / pools.sizes
         )
         if turn != _CURVATURES - 1:  # between these, the first serves well enough
-            root = torch.linalg.cholesky_ex(_curvature(weights * means, design, ridge))[0]
+            root = factors(_curvature(weights * means, design, ridge), design.shape[1])
         for _ in range(_STEPS_A_CURVATURE if turn < _CURVATURES else 1):
             slope = (weights * (observed - means)) @ design - ridge * (level - typical)
-            step = torch.cholesky_solve(slope[:, :, None], root)[:, :, 0].nan_to_num(0, 0, 0)
+            step = root.solve(slope).nan_to_num(0, 0, 0)
             level = level + step / ((step @ design.T).abs().amax(1, True) / _LARGEST_STEP).clamp_min(1)
             means = pools.expected * ((level - trained) @ design.T).exp()
         freedom = len(design) / max(len(design) - design.shape[1], 1)
-    inverse = torch.linalg.solve_triangular(root, torch.eye(design.shape[1]).to(root), upper=False)
     return (
         level,
         ridge * (level - typical),
-        (1 / inverse.square().sum(1) - ridge).nan_to_num(0).clamp_min(1e-4),
+        (1 / root.inverse_diagonals() - ridge).nan_to_num(0).clamp_min(1e-4),
     )
 
 
@@ -89,10 +89,16 @@ def _own_dispersion(
 
 
 def _curvature(weights: torch.Tensor, design: torch.Tensor, ridge: torch.Tensor) -> torch.Tensor:
-    """Genes x columns x columns, as one matrix product for as many columns as fit."""
-    blocks = design.split(max(_FLOATS_AT_ONCE // design.numel(), 1), 1)
-    products = torch.cat([weights @ (block[:, :, None] * design[:, None]).flatten(1) for block in blocks], 1)
-    curvature = products.unflatten(1, (design.shape[1], -1))
+    """Pairs of columns x genes: the lower triangles, as `factors` takes them."""
+    by_column, size = design.T.contiguous(), design.shape[1]
+    pairs = torch.tril_indices(size, size, device=design.device)
+    curvature, step = (
+        weights.new_empty(pairs.shape[1], len(weights)),
+        max(_FLOATS_OF_PRODUCTS // len(design), 1),
+    )
+    for (rows, columns), out in zip(pairs.split(step, 1), curvature.split(step), strict=True):
+        torch.mm(by_column.index_select(0, rows).mul_(by_column.index_select(0, columns)), weights.T, out=out)
+    diagonal = torch.arange(1, size + 1, device=design.device).cumsum(0) - 1
     # The margin keeps float32's rounding from making it indefinite.
-    curvature.diagonal(0, 1, 2).mul_(1 + 1e-5).add_(ridge)
+    curvature[diagonal] = curvature[diagonal] * (1 + 1e-5) + ridge.T
     return curvature

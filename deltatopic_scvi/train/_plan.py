@@ -11,13 +11,14 @@ import torch
 from scvi.module.base import LossOutput
 from scvi.train import TrainingPlan
 
-from ..data import Minibatch
+from ..data import Cells, Minibatch, Rows
 from ..module import TopicModule
 from ..start import start_from_data
 from ._query import Reference, ReferenceSizes
 from ._schedule import Schedule
 
-_START_CELLS = 16_384
+_START_CELLS, _START_VALUES, _CELLS_TO_COUNT_VALUES = 16_384, 48_000_000, 256
+"""Where the start takes a sample, it holds at most so many cells, and about so many non-zeros to bound its memory."""
 
 
 class TopicTrainingPlan(TrainingPlan):
@@ -140,7 +141,7 @@ class TopicTrainingPlan(TrainingPlan):
         if not self.needs_start or self.resumes:
             return
         data, strategy = self.trainer.datamodule, self.trainer.strategy
-        rows = data.cells.sample(np.sort(data.train_idx), _START_CELLS, np.random.default_rng(0))
+        rows = _start_rows(data.cells, np.sort(data.train_idx))
         sample = data.cells.read(rows).to(strategy.root_device)
         start_from_data(self.module.to(strategy.root_device), sample)
         if self.trainer.world_size > 1:
@@ -260,3 +261,12 @@ class TopicTrainingPlan(TrainingPlan):
             "The model keeps the weights from before that epoch. The usual causes are too high a learning rate "
             f"(it is {self.lr:g}; lower it with `plan_kwargs={{'lr': ...}}`) and half precision."
         )
+
+
+def _start_rows(cells: Cells, rows: Rows) -> Rows:
+    if len(rows) <= _START_CELLS:
+        return rows
+    few = cells.read(cells.sample(rows, _CELLS_TO_COUNT_VALUES, np.random.default_rng(0)))
+    n_values = sum(len(counts.values) for counts in few.counts.values())
+    size = np.clip(_START_VALUES * len(few) // (n_values + 1), _START_CELLS // 4, _START_CELLS)
+    return cells.sample(rows, int(size), np.random.default_rng(0))
