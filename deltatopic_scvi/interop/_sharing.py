@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -207,7 +208,9 @@ def _annotated_copy(model: Model, data: Data) -> AnnData:
     if isinstance(data, AnnData):
         model.annotate(copy := shallow(data))
         return copy
-    copy = MuData({name: shallow(part) for name, part in data.mod.items()})
+    with warnings.catch_warnings():  # mudata gave the user its notices when `data` was made
+        warnings.filterwarnings("ignore", module="mudata")
+        copy = MuData({name: shallow(part) for name, part in data.mod.items()})
     copy.obs = _without_topics(data).loc[copy.obs_names]
     model.annotate(copy)
     main = copy.mod[model.modalities[0]]
