@@ -316,7 +316,8 @@ class TopicModel(BaseModelClass):
         Parameters
         ----------
         max_epochs
-            Train for this many epochs, not until convergence.
+            Train for this many passes over the cells, not until convergence. Without it, a fit of over 32,768
+            cells counts about 16,384 of them as an epoch.
         accelerator, devices
             As in Lightning. Several devices train by DDP.
         train_size, validation_size, shuffle_set_split, datasplitter_kwargs
@@ -333,8 +334,7 @@ class TopicModel(BaseModelClass):
         seed
             Decides the split, the start and every draw. By default `scvi.settings.seed`, or else 0.
         tolerance
-            Convergence is an improvement of the ELBO by less than this share in 100 steps, or in one epoch if
-            that is longer.
+            Convergence is an improvement of the ELBO by less than this share per 100 steps.
         checkpoint_dir
             A folder that gets a checkpoint after every epoch. Running the same call again resumes from it.
         finish
@@ -464,8 +464,8 @@ class TopicModel(BaseModelClass):
         batch_size
             Cells at a time, which changes no result.
         refine
-            Whether to optimise each cell from the encoder's answer, which fits its counts better and takes about
-            ten times as long.
+            Whether to optimise each cell from the encoder's answer, which fits its counts better and takes several
+            times as long.
         give_mean
             With False, a seeded draw from each cell's posterior.
         mc_samples

@@ -29,8 +29,8 @@ class TopicTrainingPlan(TrainingPlan):
     from_data
         Whether to start from the data, or from the module's present weights.
     tolerance
-        Training winds down when 100 steps, or an epoch if that is longer, improve the loss by less than this
-        share of it. `None` runs all the epochs.
+        Training winds down when the loss improves by less than this share per 100 steps, or per epoch if that
+        is longer. `None` runs all the epochs.
     reference
         In a query model, the batches and covariates that stay fixed, as do the topics.
     lr
