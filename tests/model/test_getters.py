@@ -19,14 +19,21 @@ def test_proportions_recover_the_truth(trained):
 def test_refinement_reaches_each_cells_posterior_mode(trained):
     cells, module, weights = trained.read().read(), trained.module, trained.module.weights()[0]
 
-    def slope(refine):
-        z = module.best_logits(cells, weights, refine=refine)[0].requires_grad_()
-        prior = torch.distributions.Normal(module.prior.centre, module.prior.sd).log_prob(z).sum()
-        total = module.log_likelihood(cells, z.softmax(1), weights)[0] + prior
-        return torch.autograd.grad(total, z)[0].abs().amax(1)
+    prior = torch.distributions.Normal(module.prior.centre.detach(), module.prior.sd)
 
-    # The number of steps is fixed, so the odd cell stops a little short.
-    assert slope(True).quantile(0.98) < 0.05 < 1 < slope(False).median()
+    def log_posterior(z):
+        total, by_layer = module.log_likelihood(cells, z.softmax(1), weights)
+        return total + prior.log_prob(z).sum(), sum(by_layer.values()) + prior.log_prob(z.detach()).sum(1)
+
+    rough, refined = (module.best_logits(cells, weights, refine=refine)[0] for refine in (False, True))
+    mode = refined.clone().requires_grad_()
+    optimizer = torch.optim.Adam([mode], 0.05)
+    for _ in range(200):
+        (mode.grad,) = torch.autograd.grad(-log_posterior(mode)[0], mode)
+        optimizer.step()
+    before, after = (log_posterior(mode)[1] - log_posterior(z)[1] for z in (rough, refined))
+    # In nats. Cells stop when a step promises little, so each ends a little short.
+    assert after.mean() < min(0.25, before.mean() / 2), (after.mean(), before.mean())
 
 
 @pytest.mark.parametrize("layer", small.LAYERS)
