@@ -63,7 +63,9 @@ def topic_transitions(
     known = sorted(
         {*transitions["source"], *transitions["target"]}, key=lambda name: (len(str(name)), str(name))
     )
-    ax.scatter(*places.T, s=380, c=colors_for(topics, known, palette), edgecolor="white", zorder=3)
+    ax.scatter(
+        places[:, 0], places[:, 1], s=380, c=colors_for(topics, known, palette), edgecolor="white", zorder=3
+    )
     backdrop = {"facecolor": "white", "alpha": 0.8, "lw": 0, "pad": 1}
     for topic, place in zip(topics, places, strict=True):
         ax.annotate(
@@ -92,6 +94,8 @@ def _layout(flows: np.ndarray) -> np.ndarray:
     columns, rows = np.zeros(len(flows)), np.zeros(len(flows))
     for _ in range(len(flows)):
         columns = ((columns[:, None] + 1) * (forward > 0)).max(0)
+    for start in np.flatnonzero(~forward.any(0) & forward.any(1)):  # or its arrow would cross the whole graph
+        columns[start] = columns[forward[start] > 0].min() - 1
     for column in np.unique(columns):
         here = np.flatnonzero(columns == column)
         pull = rows @ forward[:, here] / forward[:, here].sum(0).clip(1e-30)
