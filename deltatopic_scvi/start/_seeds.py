@@ -33,9 +33,8 @@ def match_seeds(spectrum: Spectrum, topics: Topics, seeds: torch.Tensor, n_layer
     for genes in variances.argsort().tensor_split(
         int(np.clip(n_genes // _LEAST_GENES_A_BIN, 1, _EXPRESSION_BINS))
     ):
-        scores[genes] = torch.special.ndtri((effects[genes].argsort(0).argsort(0) + 0.5) / len(genes)).to(
-            scores
-        )
+        ranks = effects[genes].argsort(0).argsort(0).cpu()  # Apple's GPUs have no `ndtri`
+        scores[genes] = torch.special.ndtri((ranks + 0.5) / len(genes)).to(scores)
     chosen = (seeds & (variances > 0)[:, None]).to(scores)
     sizes = chosen.sum(0).clamp_min(1)[:, None]
     mean_scores = chosen.T @ scores / sizes
