@@ -173,11 +173,14 @@ class VelocityModel(SparseTopicModel):
     ) -> None:
         """Do `annotate`, and write all that scVelo's stream plot and CellRank's `VelocityKernel` need.
 
-        `layers[key]` gets `get_velocity()`, `var[f"{key}_genes"]` the genes that can be trusted, and `uns`
-        scVelo's velocity graph; what scVelo derived from an earlier velocity under `key` is dropped. Neighbours
-        and the layers `Ms` and `Mu` are kept where `adata` has them. Otherwise the neighbours come from the topic
-        proportions, and the layers are the expected frequencies, on the velocity's square-root scale. It warns if
-        the data shows no direction.
+        With the default `key`, it writes the following, and drops what scVelo derived from an earlier velocity of
+        that name. It warns if the data shows no direction.
+
+        - `layers["velocity"]`: `get_velocity()`. `var["velocity_genes"]`: the genes that can be trusted.
+        - `layers["Ms"]`, `layers["Mu"]`, if absent: the square roots of the expected frequencies.
+        - `uns["neighbors"]`, `obsp["distances"]`, `obsp["connectivities"]`, if absent: neighbours by topics.
+        - `uns["velocity_graph"]`, `uns["velocity_graph_neg"]`, `uns["velocity_params"]` and
+          `obs["velocity_self_transition"]`: scVelo's graph, if scVelo is installed.
 
         Parameters
         ----------

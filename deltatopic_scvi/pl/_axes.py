@@ -104,6 +104,7 @@ def name_points(
         line = {"arrowstyle": "-", "color": "#666666", "lw": 0.5, "relpos": (0 if right else 1, 0.5)}
         ax.annotate(
             name, (point[0], point[1]), (8 if right else -8, box.y0 - y), textcoords="offset points", size=8,
-            ha="left" if right else "right", va="center", arrowprops=line, **style,
-            zorder=3 + 1 / len(taken),  # the lines to lower names pass behind this one
+            ha="left" if right else "right", va="center", arrowprops=line,
+            # The lines to lower names pass behind this one.
+            **style | {"zorder": style.get("zorder", 3) + 1 / len(taken)},
         )  # fmt: skip
