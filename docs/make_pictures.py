@@ -124,6 +124,11 @@ def batches():
     return figure
 
 
+def dynamics():
+    adata = fit("pancreas", dt.DeltaTopic)[1]
+    return dt.pl.topic_transitions(dt.tl.topic_transitions(adata), palette=adata).figure
+
+
 def noise():
     model = fit("pancreas", dt.NoisyTopic, layer="spliced", labels_key="label")[0]
     genes = model.get_differential_noise("Beta", "Ductal")["gene"][:3]
@@ -158,7 +163,7 @@ def save(figure, name):
 
 
 if __name__ == "__main__":
-    pictures = (interferon, topics, conditions, enrichment, gene_calls, structure, batches, noise, survival)
+    pictures = (interferon, topics, conditions, enrichment, gene_calls, structure, batches, dynamics, noise, survival)
     for draw in pictures:
         if draw.__name__ in sys.argv[1:] or not sys.argv[1:]:
             save(draw(), draw.__name__)

@@ -1,4 +1,4 @@
-"""The figures of docs/benchmarks/differential-expression.md: `python -m tests.benchmarks.differential`."""
+"""How many calls of `differential_expression` are false: `python -m tests.benchmarks.differential`."""
 
 from itertools import product
 

@@ -1,4 +1,4 @@
-"""The figures of docs/benchmarks/noise.md: `python -m tests.benchmarks.noise [SECTION ...]`."""
+"""NoisyTopic's options, peers and error rates: `python -m tests.benchmarks.noise [SECTION ...]`."""
 
 import argparse
 import time
