@@ -1,30 +1,24 @@
-"""The one base class: what ties a module to its data, trains it, and reads its cells' topics."""
+"""The one base class: what ties a module to its data, and gathers the models' methods."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-import rich.pretty  # noqa: F401  (scvi's `view_*` methods use it without importing it)
 import torch
 from anndata import AnnData
 from mudata import MuData
 from numpy.typing import ArrayLike, NDArray
-from scvi.data import AnnDataManager
 from scvi.model.base import BaseModelClass
 
 from .. import _keys, interop, posterior
 from .._checks import require_choice, require_count
-from .._inputs import Proportions, with_expression
-from ..data import Cells, Data, Minibatch, Registration, Rows
+from .._inputs import with_expression
+from ..data import Cells, Data, Minibatch, Registration
 from ..module import TopicModule, check_overlap
 from ..nn import MAX_TOPICS, PROPORTION_PRIORS, Modality, Spec
-from ..start import settle_topics
-from ..stats import STABLE, Fits
-from ..train import ReferenceSizes, keeping_the_model, prepare_run
-from . import _arguments, _given_topics, _query, _storage
+from ..train import ReferenceSizes
+from . import _arguments, _given_topics, _inherited, _proportions, _query, _storage, _training
 
 
 def _not_applicable(name: str, instead: str) -> Any:
@@ -55,6 +49,20 @@ class TopicModel(BaseModelClass):
     reference_sizes_: ReferenceSizes | None = None
     """In a query model, what came with the reference and is never trained."""
 
+    train = _training.train
+    finish = _training.finish
+    get_latent_representation = _proportions.get_latent_representation
+    get_proportions = _proportions.get_proportions
+    annotate = _proportions.annotate
+    measure_stability = _proportions.measure_stability
+    get_topic_stability = _proportions.get_topic_stability
+    get_var_names = _inherited.get_var_names
+    load_registry = staticmethod(_inherited.load_registry)
+    view_setup_args = staticmethod(_inherited.view_setup_args)
+    view_anndata_setup = _inherited.view_anndata_setup
+    view_registry = _inherited.view_registry
+    update_setup_method_args = _inherited.update_setup_method_args
+    deregister_manager = _inherited.deregister_manager
     get_normalized_expression = interop.get_normalized_expression
     get_elbo = interop.get_elbo
     get_reconstruction_error = interop.get_reconstruction_error
@@ -289,133 +297,9 @@ class TopicModel(BaseModelClass):
             done += len(part)
         return out, cells.names[rows]
 
-    def train(
-        self,
-        max_epochs: int | None = None,
-        accelerator: str = "auto",
-        devices: int | list[int] | str = "auto",
-        train_size: float | None = None,
-        validation_size: float | None = None,
-        shuffle_set_split: bool = True,
-        load_sparse_tensor: bool = True,
-        batch_size: int | None = None,
-        early_stopping: bool | None = None,
-        datasplitter_kwargs: dict[str, Any] | None = None,
-        plan_kwargs: dict[str, Any] | None = None,
-        *,
-        seed: int | None = None,
-        tolerance: float = 3e-3,
-        checkpoint_dir: str | os.PathLike | None = None,
-        finish: bool = True,
-        **trainer_kwargs: Any,
-    ) -> None:
-        """Fit the model. With no arguments it starts from the data and stops when it has converged.
-
-        A second call continues from the present weights. Ctrl-C leaves a usable model.
-
-        Parameters
-        ----------
-        max_epochs
-            Train for this many passes over the cells, not until convergence. Without it, a fit of over 32,768
-            cells counts about 16,384 of them as an epoch.
-        accelerator, devices
-            As in Lightning. Several devices train by DDP.
-        train_size, validation_size, shuffle_set_split, datasplitter_kwargs
-            As in scvi-tools, but by default every cell is trained on, unless another argument needs validation.
-        load_sparse_tensor
-            Accepted as in scvi-tools; minibatches are always sparse.
-        batch_size
-            Cells per step in each process. By default it follows the number of cells and the device.
-        early_stopping
-            Whether to stop at convergence; by default only when `max_epochs` isn't given. With any of scvi's
-            `early_stopping_*` arguments, scvi's own rule on the validation ELBO is used instead.
-        plan_kwargs
-            For the training plan, such as `lr`.
-        seed
-            Decides the split, the start and every draw. By default `scvi.settings.seed`, or else 0.
-        tolerance
-            Convergence is an improvement of the ELBO by less than this share per 100 steps.
-        checkpoint_dir
-            A folder that gets a checkpoint after every epoch. Running the same call again resumes from it.
-        finish
-            Whether to end with `finish`. Leave it out for a fit of which only the proportions are wanted.
-        **trainer_kwargs
-            For `scvi.train.Trainer`, such as `callbacks`, `logger` or `strategy`.
-        """
-        run = prepare_run(
-            self,
-            max_epochs=max_epochs,
-            accelerator=accelerator,
-            devices=devices,
-            train_size=train_size,
-            validation_size=validation_size,
-            batch_size=batch_size,
-            early_stopping=early_stopping,
-            datasplitter_kwargs={"shuffle_set_split": shuffle_set_split, **(datasplitter_kwargs or {})},
-            plan_kwargs=plan_kwargs,
-            seed=seed,
-            tolerance=tolerance,
-            checkpoint_dir=checkpoint_dir,
-            **trainer_kwargs,
-        )
-        if (
-            self.reference_sizes_ is not None
-        ):  # a query's topics are its reference's, and so are their results
-            run()
-            return
-        self.is_numbered_ = self.is_numbered_ and self.is_trained
-        try:
-            self.results_ = self.stability_ = None
-            run()
-        finally:
-            self.results_ = None  # a callback may have asked for them midway
-        self._number_topics()
-        if finish:  # at once, since the user's next step may normalise the counts
-            with keeping_the_model(self):
-                self.finish()
-
-    def finish(self) -> None:
-        """Do the last step of `train`: call the genes, or settle NoisyTopic's dispersions.
-
-        It is needed only after `train(finish=False)`, a failure of that step, or a save from midway. Until then,
-        getters work out what they need from the attached data and leave the weights as they are.
-        """
-        self._number_topics()
-        self.module.load_state_dict(self._finish_copy().state_dict())
-
-    def _number_topics(self) -> None:
-        if not self.is_numbered_:
-            settle_topics(self.module, *self._training_cells())
-            self.is_numbered_, self.results_ = True, None
-
-    def _finish_copy(self) -> TopicModule:
-        """Finishing may change a module, so one that fails halfway has only spoilt a copy."""
-        module = deepcopy(self.module)
-        self.results_ = posterior.finish(module, *self._training_cells())
-        return module
-
-    def _training_cells(self) -> tuple[Cells, Rows]:
-        self.require_trained()
-        if self.reference_sizes_ is not None:
-            raise ValueError(
-                "A query model has its reference's gene results. Call `finish()` on the reference first."
-            )
-        cells = self.read()
-        split = [
-            part
-            for part in (self.train_indices, self.validation_indices, self.test_indices)
-            if part is not None
-        ]
-        if sum(map(len, split)) != len(cells):
-            raise ValueError(
-                "This model was saved before the last step of training, which needs the cells that it was trained "
-                "on. Load it with those, and call `finish()`."
-            )
-        return cells, np.sort(cells.rows(self.train_indices))
-
     def _results(self) -> posterior.Results:
         if self.results_ is None:
-            self._finish_copy()
+            _training.finish_copy(self)
         assert self.results_ is not None
         return self.results_
 
@@ -442,137 +326,9 @@ class TopicModel(BaseModelClass):
     def _loadings_table(self, values: torch.Tensor, modality: str | None = None) -> pd.DataFrame:
         return with_expression(self._table(values, modality), self._expression(modality))
 
-    @torch.no_grad()
-    def get_latent_representation(
-        self,
-        adata: Data | None = None,
-        indices: ArrayLike | None = None,
-        batch_size: int | None = None,
-        *,
-        refine: bool = True,
-        give_mean: bool = True,
-        mc_samples: int | None = None,
-    ) -> NDArray[np.float32]:
-        """Each cell's topic proportions, as an array. `get_proportions` gives them with names.
-
-        Parameters
-        ----------
-        adata
-            By default the model's own. Genes are matched by name, and layers or modalities may be missing.
-        indices
-            Positions, a mask or cell names. Results come in that order.
-        batch_size
-            Cells at a time, which changes no result.
-        refine
-            Whether to optimise each cell from the encoder's answer, which fits its counts better and takes several
-            times as long.
-        give_mean
-            With False, a seeded draw from each cell's posterior.
-        mc_samples
-            Accepted as in scvi-tools; nothing here is a Monte Carlo mean.
-
-        Returns
-        -------
-        Cells x topics. Rows sum to 1, and the columns are `model.topics`.
-        """
-        module, weights, rng = self.module, self.module.weights()[0], np.random.default_rng(0)
-
-        def proportions(cells: Minibatch) -> torch.Tensor:
-            mean, sd = module.best_logits(cells, weights, refine=refine)
-            return module.proportions(
-                module.prior.mix(mean) if give_mean else module.draw_mixtures(mean, sd, rng)
-            )
-
-        return self.map_cells(proportions, adata, indices, batch_size)[0]
-
-    @torch.no_grad()
-    def get_proportions(
-        self,
-        adata: Data | None = None,
-        indices: ArrayLike | None = None,
-        batch_size: int | None = None,
-        *,
-        refine: bool = True,
-    ) -> pd.DataFrame:
-        """Each cell's topic proportions, with the names of cells and topics.
-
-        Parameters
-        ----------
-        adata, indices, batch_size, refine
-            As in `get_latent_representation`.
-
-        Returns
-        -------
-        Cells x topics. Rows sum to 1, but that of a cell without counts is NaN.
-        """
-        module, weights = self.module, self.module.weights()[0]
-
-        def proportions(cells: Minibatch) -> torch.Tensor:
-            theta = module.proportions(module.mixtures(cells, weights, refine=refine))
-            return theta.masked_fill(cells.totals()[:, None] == 0, torch.nan)
-
-        return pd.DataFrame(*self.map_cells(proportions, adata, indices, batch_size), self.topics)
-
-    def annotate(self, adata: Data | None = None, *, refine: bool = True) -> None:
-        """Write the results into the data, for scanpy, `dt.tl` and `dt.pl`.
-
-        It gets the proportions in `obsm["X_topics"]` and in a column of `obs` per topic, each cell's largest
-        topic in `obs["topic"]`, the loadings in `varm["loadings_<component>"]`, each gene's mean count in
-        `var["topics_mean_expression"]`, and the topics' names and colours in `uns["topics"]` and `uns["topic_colors"]`.
-        NoisyTopic adds `varm["topic_means"]` and `varm["topic_dispersions"]`. A MuData gets the cells'
-        results, and each modality gets all of its own.
-
-        A cell without counts is NaN in `obs`. What was derived from another fit's topics is removed: its
-        loadings, vector field and velocity, and neighbours that were found in its proportions.
-
-        Parameters
-        ----------
-        adata, refine
-            As in `get_latent_representation`.
-
-        Examples
-        --------
-        >>> model.annotate()
-        >>> sc.pl.umap(adata, color=["topic", "topic_1"])
-        """
-        tables = {modality: self._feature_tables(modality) for modality in self.modalities}
-        expression = {modality: self._expression(modality) for modality in self.modalities}
-        interop.write_annotations(self, self.data(adata), tables, expression, refine=refine)
-
     def _feature_tables(self, modality: str) -> dict[str, pd.DataFrame]:
         """The features x topics tables that `annotate` writes, by their keys in `varm`."""
         raise NotImplementedError
-
-    def measure_stability(self, fits: Sequence[Proportions], indices: ArrayLike | None = None) -> None:
-        """Compare the topics with those of other fits, for `get_topic_stability`. `dt.tl.consensus` ends with this.
-
-        Parameters
-        ----------
-        fits
-            The cells x topics proportions of at least three fits.
-        indices
-            The model's cells that their rows belong to; by default all.
-        """
-        single, stability = Fits(np.stack(fits)).agreement(self.get_latent_representation(indices=indices))
-        self.stability_ = pd.DataFrame({"stability": stability, "seed_correlation": single}, dtype=float)
-
-    def get_topic_stability(self) -> pd.DataFrame:
-        """Which topics of a model from `dt.tl.consensus` other cells would give again.
-
-        Returns
-        -------
-        One row per topic: `stability`, the correlation of its proportions with the average of a quarter of the fits
-        to parts of the cells; `seed_correlation`, the mean correlation with its partner in single fits; and
-        `stable`, whether `stability` is at least 0.95.
-        """
-        if self.stability_ is None:
-            raise ValueError(
-                "Stability is measured over several seeds. Fit the model with `dt.tl.consensus`."
-            )
-        table = self.stability_.set_axis(pd.Index(self.topics, name="topic"))
-        return table.assign(stable=table["stability"] >= STABLE)
-
-    # The rest mends inherited methods, so that each works with or without data.
 
     def _validate_anndata(self, adata: Data | None = None, copy_if_view: bool = True) -> Data:
         """`scvi.criticism` compares our draws with the `X` of what this returns, so it must be counts."""
@@ -582,89 +338,3 @@ class TopicModel(BaseModelClass):
             if self.read(adata).on_disk
             else interop.with_counts_in_x(self, adata, self.registration.layer())
         )
-
-    def get_var_names(self, legacy_mudata_format: bool = False) -> np.ndarray:
-        """The model's genes, whatever has happened to the data since.
-
-        Parameters
-        ----------
-        legacy_mudata_format
-            Accepted as in scvi-tools; it changes nothing.
-
-        Returns
-        -------
-        Their names.
-        """
-        return self.genes.to_numpy(dtype=object)
-
-    @staticmethod
-    def load_registry(dir_path: str | os.PathLike, prefix: str | None = None) -> dict[str, Any]:
-        """How a saved model's data was registered.
-
-        Parameters
-        ----------
-        dir_path, prefix
-            As in `load`.
-
-        Returns
-        -------
-        scvi's registry.
-        """
-        return _storage.read(dir_path, prefix).attributes["registry_"]
-
-    @staticmethod
-    def view_setup_args(dir_path: str | os.PathLike, prefix: str | None = None) -> None:
-        """Print the arguments that a saved model's `setup_anndata` was given.
-
-        Parameters
-        ----------
-        dir_path, prefix
-            As in `load`.
-        """
-        AnnDataManager.view_setup_method_args(TopicModel.load_registry(dir_path, prefix))
-
-    def view_anndata_setup(self, adata: Data | None = None, hide_state_registries: bool = False) -> None:
-        """Print how the data was registered. Any other `adata` is read in the same way.
-
-        Parameters
-        ----------
-        adata
-            Accepted as in scvi-tools; it changes nothing.
-        hide_state_registries
-            Whether to leave out the details of each field.
-        """
-        self.view_registry(hide_state_registries)
-
-    def view_registry(self, hide_state_registries: bool = False) -> None:
-        """Print how the data was registered; without data, only the arguments.
-
-        Parameters
-        ----------
-        hide_state_registries
-            Whether to leave out the details of each field.
-        """
-        if self.adata_manager is None:
-            self.view_setup_method_args()
-        else:
-            self.adata_manager.view_registry(hide_state_registries)
-
-    def update_setup_method_args(self, setup_method_args: dict[str, Any]) -> None:
-        """Change the recorded arguments of `setup_anndata`, say after a layer was renamed.
-
-        Parameters
-        ----------
-        setup_method_args
-            The new values, by the arguments' names.
-        """
-        self.registry_["setup_args"].update(setup_method_args)
-
-    def deregister_manager(self, adata: Data | None = None) -> None:
-        """Forget the registration of `adata`, or of all data but the model's own.
-
-        Parameters
-        ----------
-        adata
-            The data to forget.
-        """
-        if self.adata_manager is not None:
-            super().deregister_manager(adata)

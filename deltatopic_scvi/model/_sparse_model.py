@@ -24,7 +24,7 @@ from ._base import TopicModel
 from ._prior import InclusionPrior, as_kept, seeds_from
 
 _OWN_ERROR_SHARE = 0.1
-"""Sure calls would otherwise pay for rows that are most likely false. At 5%, a listed loading is more likely on than off."""
+"""Sure calls would otherwise pay for rows that are most likely false. At 5%, none of those is listed."""
 _DIRECTIONS = {"up": 1, "down": -1, "both": 0}
 
 

@@ -64,7 +64,7 @@ def fewer_axes(axes: Axes, limit: int) -> Axes:
 
 
 def find_topics(axes: Axes) -> Topics:
-    """One topic more than there are axes. Clusters with no gap between them are one type, with programs for its states."""
+    """One topic more than there are axes. Clusters without a gap are one type, with its states as programs."""
     if not axes.scores.shape[1]:
         return Topics.of_types(with_constant(axes.scores))
     modules = axes.rotated(sparse_rotation(axes.loadings))
