@@ -177,7 +177,7 @@ class SparseTopicModel(TopicModel):
         Ranks x topics: the genes' names. An empty topic has none.
         """
         if isinstance(component, int | Integral):
-            component, n_genes = None, int(component)
+            n_genes, component = int(component), None
         return top_genes(self.get_loadings(component, modality=modality), n_genes, direction)
 
     def get_gene_table(

@@ -49,8 +49,8 @@ def toward_anchors(
     some, index, prior = cells.take(rows), to_device(torch.from_numpy(rows), logits.device), module.prior
     fits = [
         cast(SparseDecoder, module.decoder_of(layer)).compare(layer, some, anchors, weights)
-        for layer, has in zip(module.layers, some.has_layers(module.layers).any(0), strict=True)
-        if has
+        for layer, has in zip(module.layers, some.has_layers(module.layers).T, strict=True)
+        if has.any()
     ]
     chances = torch.stack(fits).sum(0).softmax(1)
     mixtures = torch.lerp(chances @ anchors, prior.mix(logits[index]), chances.square().sum(1, True))

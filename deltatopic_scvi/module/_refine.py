@@ -102,12 +102,12 @@ def _mode(
         # The problems are tiny, so a GPU would spend longer on launching their steps than on this round trip.
         quadratic, link = (
             Quadratic(*(part.cpu() for part in quadratic)),
-            Link(*(part.cpu() for part in link[:3]), link.precision),
+            Link(link.is_program.cpu(), link.hosts.cpu(), link.centre.cpu(), link.precision),
         )
         return minimise_quadratic(quadratic, link, z.cpu(), variance.cpu(), _EVALUATIONS_OF_A_QUADRATIC).to(
             z.device
         )
-    return minimise(with_prior(prior, quadratic), z, variance, _EVALUATIONS_OF_A_QUADRATIC)
+    return minimise(with_prior(prior, quadratic.__call__), z, variance, _EVALUATIONS_OF_A_QUADRATIC)
 
 
 def _correct(information: torch.Tensor, step: torch.Tensor, change: torch.Tensor) -> None:

@@ -143,7 +143,8 @@ class GeneModel:
             max(_FLOATS_A_CHUNK // 2 ** len(self._logit) // len(self._is_type), 8),
         )
         parts = [self._infer(part.to(self._pilot))[0][:3] for part in genes.split(size)]
-        return _with_few_types(*(torch.cat(part, 1) for part in zip(*parts, strict=True)), self._is_type)
+        pip, mean, square = (torch.cat(part, 1) for part in zip(*parts, strict=True))
+        return _with_few_types(pip, mean, square, self._is_type)
 
     def _improve_prior(self) -> None:
         """One step of empirical Bayes on the best-measured genes: how common effects are, how large, and their zero."""

@@ -61,7 +61,8 @@ def cross_fit(module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: R
         (module.encoder.branches[name].table for name in decoder.layers),
     )
     # Dealt in order of importance, so that no fold takes all the genes of a small program.
-    folds = sum(table[:, : module.n_topics].square().sum(1) for table in tables).argsort().argsort() % n_folds
+    importance = torch.cat([table[:, : module.n_topics] for table in tables], 1).square().sum(1)
+    folds = importance.argsort().argsort() % n_folds
     per_cell = [
         (_held_out_designs(module, decoder, chunk, folds, n_folds), chunk.batch, *_totals(chunk, decoder))
         for chunk in cells.chunks(rows, module.device)
@@ -110,8 +111,8 @@ def _held_out_designs(
 ) -> torch.Tensor:
     """Cells x folds x columns: the topics' posterior mean weights without each fold's genes, and the covariates."""
     encoder, designs = module.encoder, []
-    draws = np.random.default_rng(0).standard_normal((_PAIRS_OF_DRAWS, 1, module.n_topics), np.float32)
-    draws = torch.from_numpy(np.concatenate([draws, -draws]) / draws.std(0, mean=np.zeros_like(draws[:1])))
+    half = np.random.default_rng(0).standard_normal((_PAIRS_OF_DRAWS, 1, module.n_topics), np.float32)
+    draws = torch.from_numpy(np.concatenate([half, -half]) / np.sqrt(np.square(half).mean(0)))
     parts = {
         layer: branch.without_folds(chunk.counts[layer], chunk.measured[layer], folds, n_folds)
         if layer in decoder.layers

@@ -1,8 +1,14 @@
 """The velocity of models saved in format 1, whose results hold only each gene's ratio of the layers at rest."""
 
+from collections.abc import Callable
+
 import torch
 
-_TRANSFORMS = {"sqrt": torch.sqrt, "linear": torch.clone, "log": torch.log}
+_TRANSFORMS: dict[str, Callable[..., torch.Tensor]] = {
+    "sqrt": torch.sqrt,
+    "linear": torch.clone,
+    "log": torch.log,
+}
 
 
 def steady_state_velocity(

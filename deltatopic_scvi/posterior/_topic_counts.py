@@ -28,12 +28,12 @@ def count_by_topic(
     for chunk, mixtures in zip(cells.chunks(rows, module.device), parts, strict=True):
         for layer, counts in chunk.counts.items():
             # A cell with no unspliced molecules is evidence, but one that lacks the whole modality is not.
-            measured = sum(chunk.counts[name].totals for name in module.decoder_of(layer).layers) > 0
+            measured = torch.stack(
+                [chunk.counts[name].totals for name in module.decoder_of(layer).layers]
+            ).any(0)
             holds = ((mixtures >= _HOLDS * top) & measured[:, None]).to(top)
             sums[layer][0] += sum_by_gene(counts, counts.values, holds)
             sums[layer][1] += sum_by_gene(counts, counts.values.sign(), holds)
             sizes[layer] += holds.sum(0)
-    return top, {
-        layer: TopicCounts(*(sums[layer] / sizes[layer].clamp_min(1)).cpu().clone(), sizes[layer].cpu())
-        for layer in sums
-    }
+    means = {layer: (sums[layer] / sizes[layer].clamp_min(1)).cpu().clone() for layer in sums}
+    return top, {layer: TopicCounts(means[layer][0], means[layer][1], sizes[layer].cpu()) for layer in sums}

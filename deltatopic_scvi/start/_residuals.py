@@ -65,7 +65,8 @@ class Residuals:
             scores[held_out] = 0
             directions = matrix.transposed_times(scores)
         directions = _few_genes(directions)
-        coherence, kept = self._coherence(directions, held_out), []
+        coherence = self._coherence(directions, held_out)
+        kept: list[int] = []
         similar = (torch.corrcoef(self._scores(matrix, directions).T).abs() > _SAME_PROGRAM).cpu()
         for candidate in coherence.argsort(descending=True)[: int(coherence.count_nonzero())].tolist():
             if not similar[candidate, kept].any():
