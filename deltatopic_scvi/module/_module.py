@@ -209,7 +209,9 @@ class TopicModule(BaseModuleClass):
                 return reduce(torch.add, by_layer.values()), torch.autograd.grad(total, free)[0]
 
         kinds = {part.likelihood for part in self.spec.modalities.values()}
-        if kinds != {"dirichlet-multinomial"} or self.n_topics > _MOST_TOPICS_FOR_QUADRATICS:
+        # Under the paper's narrow prior a few steps of descent reach the mode.
+        is_hard = self.spec.proportion_prior != "normal"
+        if not is_hard or kinds != {"dirichlet-multinomial"} or self.n_topics > _MOST_TOPICS_FOR_QUADRATICS:
             return by_descent(partial(likelihood, cells), self.prior, z, variance)
         parts, n_parts = [], -(-len(z) * self.n_topics**2 // _FLOATS_OF_QUADRATICS)
         for rows in np.array_split(np.arange(len(z)), n_parts):
