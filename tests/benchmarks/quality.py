@@ -1,6 +1,6 @@
 """Default fits against the truth and held-out counts, over several seeds.
 
-python -m tests.benchmarks.quality [--seeds 5] [--curve docs/calibration.png] [case ...]
+python -m tests.benchmarks.quality [--seeds 5] [--curve docs/benchmarks/calibration.png] [case ...]
 
 The share of false calls is over all seeds' calls together.
 """
