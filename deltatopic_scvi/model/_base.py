@@ -53,7 +53,6 @@ class TopicModel(BaseModelClass):
     finish = _training.finish
     get_latent_representation = _proportions.get_latent_representation
     get_proportions = _proportions.get_proportions
-    annotate = _proportions.annotate
     measure_stability = _proportions.measure_stability
     get_topic_stability = _proportions.get_topic_stability
     get_var_names = _inherited.get_var_names
@@ -325,6 +324,32 @@ class TopicModel(BaseModelClass):
 
     def _loadings_table(self, values: torch.Tensor, modality: str | None = None) -> pd.DataFrame:
         return with_expression(self._table(values, modality), self._expression(modality))
+
+    def annotate(self, adata: Data | None = None, *, refine: bool = True) -> None:
+        """Write the results into the data, for scanpy, `dt.tl` and `dt.pl`.
+
+        It gets the proportions in `obsm["X_topics"]` and in a column of `obs` per topic, each cell's largest
+        topic in `obs["topic"]`, the loadings in `varm["loadings_<component>"]`, each gene's mean count in
+        `var["topics_mean_expression"]`, and the topics' names and colours in `uns["topics"]` and `uns["topic_colors"]`.
+        NoisyTopic adds `varm["topic_means"]` and `varm["topic_dispersions"]`. A MuData gets the cells'
+        results, and each modality gets all of its own.
+
+        A cell without counts is NaN in `obs`. What was derived from another fit's topics is removed: its
+        loadings, vector field and velocity, and neighbours that were found in its proportions.
+
+        Parameters
+        ----------
+        adata, refine
+            As in `get_latent_representation`.
+
+        Examples
+        --------
+        >>> model.annotate()
+        >>> sc.pl.umap(adata, color=["topic", "topic_1"])
+        """
+        tables = {modality: self._feature_tables(modality) for modality in self.modalities}
+        expression = {modality: self._expression(modality) for modality in self.modalities}
+        interop.write_annotations(self, self.data(adata), tables, expression, refine=refine)
 
     def _feature_tables(self, modality: str) -> dict[str, pd.DataFrame]:
         """The features x topics tables that `annotate` writes, by their keys in `varm`."""

@@ -1,7 +1,7 @@
 """scvi's methods that show the setup, mended so that each works with or without data."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import rich.pretty  # noqa: F401  (scvi's `view_*` methods use it without importing it)
@@ -11,11 +11,8 @@ from scvi.model.base import BaseModelClass
 from ..data import Data
 from . import _storage
 
-if TYPE_CHECKING:
-    from ._base import TopicModel
 
-
-def get_var_names(self: "TopicModel", legacy_mudata_format: bool = False) -> np.ndarray:
+def get_var_names(self: Any, legacy_mudata_format: bool = False) -> np.ndarray:
     """The model's genes, whatever has happened to the data since.
 
     Parameters
@@ -56,9 +53,7 @@ def view_setup_args(dir_path: str | os.PathLike, prefix: str | None = None) -> N
     AnnDataManager.view_setup_method_args(load_registry(dir_path, prefix))
 
 
-def view_anndata_setup(
-    self: "TopicModel", adata: Data | None = None, hide_state_registries: bool = False
-) -> None:
+def view_anndata_setup(self: Any, adata: Data | None = None, hide_state_registries: bool = False) -> None:
     """Print how the data was registered. Any other `adata` is read in the same way.
 
     Parameters
@@ -71,7 +66,7 @@ def view_anndata_setup(
     self.view_registry(hide_state_registries)
 
 
-def view_registry(self: "TopicModel", hide_state_registries: bool = False) -> None:
+def view_registry(self: Any, hide_state_registries: bool = False) -> None:
     """Print how the data was registered; without data, only the arguments.
 
     Parameters
@@ -85,7 +80,7 @@ def view_registry(self: "TopicModel", hide_state_registries: bool = False) -> No
         self.adata_manager.view_registry(hide_state_registries)
 
 
-def update_setup_method_args(self: "TopicModel", setup_method_args: dict[str, Any]) -> None:
+def update_setup_method_args(self: Any, setup_method_args: dict[str, Any]) -> None:
     """Change the recorded arguments of `setup_anndata`, say after a layer was renamed.
 
     Parameters
@@ -96,7 +91,7 @@ def update_setup_method_args(self: "TopicModel", setup_method_args: dict[str, An
     self.registry_["setup_args"].update(setup_method_args)
 
 
-def deregister_manager(self: "TopicModel", adata: Data | None = None) -> None:
+def deregister_manager(self: Any, adata: Data | None = None) -> None:
     """Forget the registration of `adata`, or of all data but the model's own.
 
     Parameters

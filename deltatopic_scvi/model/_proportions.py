@@ -1,25 +1,21 @@
-"""Each cell's topics: as an array, as a table, written into the data, and compared with other fits'."""
+"""Each cell's topics: as an array, as a table, and compared with other fits'."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from .. import interop
 from .._inputs import Proportions
 from ..data import Data, Minibatch
 from ..stats import STABLE, Fits
 
-if TYPE_CHECKING:
-    from ._base import TopicModel
-
 
 @torch.no_grad()
 def get_latent_representation(
-    self: "TopicModel",
+    self: Any,
     adata: Data | None = None,
     indices: ArrayLike | None = None,
     batch_size: int | None = None,
@@ -63,7 +59,7 @@ def get_latent_representation(
 
 @torch.no_grad()
 def get_proportions(
-    self: "TopicModel",
+    self: Any,
     adata: Data | None = None,
     indices: ArrayLike | None = None,
     batch_size: int | None = None,
@@ -90,36 +86,7 @@ def get_proportions(
     return pd.DataFrame(*self.map_cells(proportions, adata, indices, batch_size), self.topics)
 
 
-def annotate(self: "TopicModel", adata: Data | None = None, *, refine: bool = True) -> None:
-    """Write the results into the data, for scanpy, `dt.tl` and `dt.pl`.
-
-    It gets the proportions in `obsm["X_topics"]` and in a column of `obs` per topic, each cell's largest
-    topic in `obs["topic"]`, the loadings in `varm["loadings_<component>"]`, each gene's mean count in
-    `var["topics_mean_expression"]`, and the topics' names and colours in `uns["topics"]` and `uns["topic_colors"]`.
-    NoisyTopic adds `varm["topic_means"]` and `varm["topic_dispersions"]`. A MuData gets the cells'
-    results, and each modality gets all of its own.
-
-    A cell without counts is NaN in `obs`. What was derived from another fit's topics is removed: its
-    loadings, vector field and velocity, and neighbours that were found in its proportions.
-
-    Parameters
-    ----------
-    adata, refine
-        As in `get_latent_representation`.
-
-    Examples
-    --------
-    >>> model.annotate()
-    >>> sc.pl.umap(adata, color=["topic", "topic_1"])
-    """
-    tables = {modality: self._feature_tables(modality) for modality in self.modalities}
-    expression = {modality: self._expression(modality) for modality in self.modalities}
-    interop.write_annotations(self, self.data(adata), tables, expression, refine=refine)
-
-
-def measure_stability(
-    self: "TopicModel", fits: Sequence[Proportions], indices: ArrayLike | None = None
-) -> None:
+def measure_stability(self: Any, fits: Sequence[Proportions], indices: ArrayLike | None = None) -> None:
     """Compare the topics with those of other fits, for `get_topic_stability`. `dt.tl.consensus` ends with this.
 
     Parameters
@@ -133,7 +100,7 @@ def measure_stability(
     self.stability_ = pd.DataFrame({"stability": stability, "seed_correlation": single}, dtype=float)
 
 
-def get_topic_stability(self: "TopicModel") -> pd.DataFrame:
+def get_topic_stability(self: Any) -> pd.DataFrame:
     """Which topics of a model from `dt.tl.consensus` other cells would give again.
 
     Returns

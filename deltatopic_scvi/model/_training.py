@@ -2,7 +2,7 @@
 
 import os
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,12 +12,9 @@ from ..module import TopicModule
 from ..start import settle_topics
 from ..train import keeping_the_model, prepare_run
 
-if TYPE_CHECKING:
-    from ._base import TopicModel
-
 
 def train(
-    self: "TopicModel",
+    self: Any,
     max_epochs: int | None = None,
     accelerator: str = "auto",
     devices: int | list[int] | str = "auto",
@@ -100,7 +97,7 @@ def train(
             self.finish()
 
 
-def finish(self: "TopicModel") -> None:
+def finish(self: Any) -> None:
     """Do the last step of `train`: call the genes, or settle NoisyTopic's dispersions.
 
     It is needed only after `train(finish=False)`, a failure of that step, or a save from midway. Until then,
@@ -110,20 +107,20 @@ def finish(self: "TopicModel") -> None:
     self.module.load_state_dict(finish_copy(self).state_dict())
 
 
-def _number_topics(model: "TopicModel") -> None:
+def _number_topics(model: Any) -> None:
     if not model.is_numbered_:
         settle_topics(model.module, *_training_cells(model))
         model.is_numbered_, model.results_ = True, None
 
 
-def finish_copy(model: "TopicModel") -> TopicModule:
+def finish_copy(model: Any) -> TopicModule:
     """Finishing may change a module, so one that fails halfway has only spoilt a copy."""
     module = deepcopy(model.module)
     model.results_ = posterior.finish(module, *_training_cells(model))
     return module
 
 
-def _training_cells(model: "TopicModel") -> tuple[Cells, Rows]:
+def _training_cells(model: Any) -> tuple[Cells, Rows]:
     model.require_trained()
     if model.reference_sizes_ is not None:
         raise ValueError(
