@@ -15,8 +15,8 @@ from tests.reference import load_shared
 CNMF_REPLICATES, INTERFERON_TOPICS = 100, 20
 
 
-def cnmf(cache, device, replicates):
-    """The time of the replicates that ran is scaled up to 100, and the other steps count once."""
+def cnmf(cache, device, replicates, workers):
+    """The time of the replicates that ran is scaled up to 100 and shared among the workers; other steps count once."""
     from cnmf import cNMF
 
     adata = load_shared("programs").interferon()
@@ -36,7 +36,7 @@ def cnmf(cache, device, replicates):
         fixed += timed(
             run.consensus, INTERFERON_TOPICS, density_threshold=0.5, show_clustering=False, build_ref=False
         )[0]
-    return {"seconds": fixed + CNMF_REPLICATES * each, "replicates run": replicates, "seconds each": each}
+    return {"seconds": fixed + CNMF_REPLICATES * each / workers, "replicates run": replicates, "seconds each": each}
 
 
 def default_nmf(cache, device):
