@@ -163,7 +163,7 @@ def save(figure, name):
 
 
 if __name__ == "__main__":
-    pictures = (interferon, topics, conditions, enrichment, gene_calls, structure, batches, dynamics, noise, survival)
-    for draw in pictures:
+    of_kang = (interferon, topics, conditions, enrichment, gene_calls)
+    for draw in (*of_kang, structure, batches, dynamics, noise, survival):
         if draw.__name__ in sys.argv[1:] or not sys.argv[1:]:
             save(draw(), draw.__name__)

@@ -39,7 +39,7 @@ def simulate_kinetics(
     seed
         Fixes the result.
     depth
-        Mean spliced and unspliced molecules a cell.
+        Mean spliced and unspliced molecules per cell.
     half_life
         That of a typical gene's spliced RNA; unspliced RNA lasts a third as long. Near 0, every cell is at
         steady state and the data holds no direction.

@@ -29,7 +29,7 @@ class NoisyTopic(TopicModel):
     link
         Whether a cell mixes its topics' `"log"` means or, as in NMF, the means themselves (`"identity"`).
     dispersion
-        `"gene-topic"` gives each topic its own φ for every gene, `"gene"` one φ a gene, and `None` plain Poisson.
+        `"gene-topic"` gives each topic its own φ for every gene, `"gene"` one φ per gene, and `None` plain Poisson.
     membership
         Whether a cell is a mixture of topics (`"mixed"`) or belongs to one cluster (`"single"`). With
         `labels_key`, its label decides.

@@ -49,7 +49,7 @@ def vector_field(
     adata
         Annotated by a DeltaTopic model, and passed through `dt.tl.vector_field`.
     groupby
-        Colour by this instead: a column of `obs`, or one label a cell.
+        Colour by this instead: a column of `obs`, or one label per cell.
     topics
         The topics, or with `groupby` the groups, to colour. The rest are grey.
     n_arrows
@@ -124,9 +124,9 @@ def spliced_unspliced(
     palette: Palette = None,
     ax: Panels = None,
 ) -> np.ndarray:
-    """Draw unspliced against spliced RNA for a topic's top δ genes, one panel a gene.
+    """Draw unspliced against spliced RNA for a topic's top δ genes, one panel per gene.
 
-    A point pools the observed counts of similar cells, and has the topic's colour where that is their
+    A point sums the observed counts of similar cells, and has the topic's colour where that is their
     largest or near its peak. The dashed line is the usual ratio: above it, unspliced RNA is ahead.
 
     Parameters
@@ -145,11 +145,11 @@ def spliced_unspliced(
     palette
         Colours by topic; see :func:`topic_colors`.
     ax
-        The axes to draw on, one a gene. On a single one, the top gene is drawn.
+        The axes to draw on, one per gene. On a single one, the top gene is drawn.
 
     Returns
     -------
-    The axes, one a gene.
+    The axes, one per gene.
     """
     require_delta(adata)
     theta = as_proportions(adata, keep_empty=True)

@@ -41,7 +41,7 @@ def structure(
         A column of `obs`, or one label per cell. Groups follow the order of the categories. Their widths
         follow their sizes, but a rare group is widened until its label fits.
     topics
-        The topics to colour, from the bottom up; by default those in use. The rest are pooled in grey.
+        The topics to colour, from the bottom up; by default those in use. The rest are grey.
     n_cells
         About how many cells to draw. Larger groups are sampled at random.
     palette
