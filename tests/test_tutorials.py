@@ -11,8 +11,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import scanpy as sc
+import scvi
+from scipy import sparse
 
 import deltatopic_scvi as dt
+from tests.modalities.simulation import simulate as simulate_modalities
 
 TUTORIALS = Path(__file__).parents[1] / "tutorials"
 
@@ -66,6 +69,8 @@ def test_pancreas(serve_pancreas):
 
 def test_pbmc(monkeypatch):
     adata = dt.datasets.simulate(300, 150, 3, depth=1500, rho_density=0.3)
+    adata.var_names = ["CD79A", *adata.var_names[1:]]
+    adata.X = sparse.hstack([adata.X.sum(axis=1) // 50, adata.X[:, 1:]], format="csr", dtype=np.float32)
     adata.obs["louvain"] = adata.obs.pop("label")
     monkeypatch.setattr(sc.datasets, "pbmc3k", adata.copy)
     monkeypatch.setattr(sc.datasets, "pbmc3k_processed", adata[10:].copy)
@@ -75,14 +80,41 @@ def test_pbmc(monkeypatch):
 
     result = run("pbmc")
 
-    assert result["selection"].table["gain"].min() > 0
-    assert result["selection"].n_topics <= 6
+    assert result["model"].n_topics == 3
     assert result["enrichment"]["qvalue"].min() < 0.05
-    assert result["pairs"]["correlation"].median() > 0.9
+    assert result["consensus"].get_topic_stability()["stable"].all()
+    assert result["query"].obs.groupby("label", observed=True)["topic"].nunique().max() == 1
+
+
+def test_interferon(monkeypatch):
+    adata, rng = dt.datasets.simulate(800, 200, 4, depth=1500, rho_density=0.3), np.random.default_rng(0)
+    adata.obs["cell_type"] = adata.obs["label"]
+    adata.obs["label"] = pd.Categorical(rng.choice(["ctrl", "stim"], adata.n_obs))
+    adata.obs["replicate"] = pd.Categorical(rng.choice(list("abcdef"), adata.n_obs))
+    counts = adata.X.toarray()
+    counts[:, :15] += rng.poisson(8 * (adata.obs[["label"]] == "stim").to_numpy(), (adata.n_obs, 15))
+    adata.X = sparse.csr_matrix(counts)
+    adata.write_h5ad("kang_2018.h5ad")  # as if it had been downloaded
+
+    result = run("interferon")
+
+    assert result["rises"].iloc[0] == 4
+    assert set(result["genes"]["gene"][:10]) <= set(adata.var_names[:15])
+    assert Path("interferon.html").exists()
+
+
+def test_cite(monkeypatch):
+    mdata = simulate_modalities(300, 150, 10, 50)
+    adata = mdata["rna"].copy()
+    adata.obs["batch"], adata.obsm["protein_expression"] = "PBMC10k", mdata["protein"].to_df()
+    monkeypatch.setattr(scvi.data, "pbmcs_10x_cite_seq", adata.copy)
+
+    assert run("cite")["correlations"].median() > 0.8
+    assert "protein0" in Path("cite.html").read_text(encoding="utf-8")
 
 
 def test_survival(serve_pancreas):
-    adata = dt.datasets.simulate(500, 200, 10)
+    adata = dt.datasets.simulate(500, 200, 5)
     serve_pancreas(adata, adata.obs["label"].cat.codes % 3)
 
     meta = run("survival")["simulated"].meta.set_index("topic")
