@@ -97,7 +97,9 @@ def interferon(options, environment=None):
     one_thread = (environment or {}) | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     sizes = {"replicates": options.replicates, "workers": options.threads}
     theirs = run("speed_peers.cnmf", options, environment=one_thread, **sizes)["seconds"]
-    print(f"=> {theirs / ours:.0f}x sooner than cNMF's 100 replicates, timed from {options.replicates} of them")
+    print(
+        f"=> {theirs / ours:.0f}x sooner than cNMF's 100 replicates, timed from {options.replicates} of them"
+    )
     theirs = run("speed_peers.default_nmf", options, environment=environment)["seconds"]
     print(f"=> {ours / theirs:.1f}x the time of scikit-learn's default NMF")
 

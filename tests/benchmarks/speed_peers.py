@@ -36,7 +36,11 @@ def cnmf(cache, device, replicates, workers):
         fixed += timed(
             run.consensus, INTERFERON_TOPICS, density_threshold=0.5, show_clustering=False, build_ref=False
         )[0]
-    return {"seconds": fixed + CNMF_REPLICATES * each / workers, "replicates run": replicates, "seconds each": each}
+    return {
+        "seconds": fixed + CNMF_REPLICATES * each / workers,
+        "replicates run": replicates,
+        "seconds each": each,
+    }
 
 
 def default_nmf(cache, device):
