@@ -53,6 +53,8 @@ def plain_project(
     counts: SparseCounts, features: torch.Tensor, centre: torch.Tensor, table: torch.Tensor
 ) -> torch.Tensor:
     """`(F - centre) @ table`, where `F` holds `features` in place of the counts' values."""
+    if not table.shape[1]:  # on which `embedding_bag` sometimes fails
+        return table.new_zeros(len(counts), 0)
     summed = embedding_bag(
         counts.genes.long(),
         table,
