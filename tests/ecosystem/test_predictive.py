@@ -75,7 +75,9 @@ def test_criticism_report_reads_counts_and_not_the_normalised_x(model_and_layer,
     pytest.importorskip("leidenalg")
     model, layer = model_and_layer
     model.save(tmp_path)
-    model = type(model).load(tmp_path, simulated()[:, ::-1].copy())
+    adata = simulated()[:, ::-1]
+    # scvi's report fails on a gene so rare that a draw has none of it.
+    model = type(model).load(tmp_path, adata[:, np.ravel(adata.layers["spliced"].sum(0)) >= 15].copy())
     subject = model if layer == "spliced" else model.for_criticism(layer)
     create_criticism_report(subject, n_samples=3, label_key="label", save_folder=tmp_path)
     assert "Pearson" in json.loads((tmp_path / "metrics.json").read_text())["gene_wise_cv"]

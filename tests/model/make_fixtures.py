@@ -10,8 +10,10 @@ from tests import small
 
 def make(folder):
     for name in ("BALSAM", "DeltaTopic", "NoisyTopic"):
-        adata = small.simulate(60, 40, 2, n_batches=2)
-        adata.obs["age"] = range(60)
+        adata = dt.datasets.simulate(
+            90, 40, 3, depth=(600, 200), rho_density=0.4, delta_density=0.2, n_batches=2
+        )
+        adata.obs["age"] = range(90)
         setup = {"batch_key": "batch", "continuous_covariate_keys": ["age"]}
         model = small.train(small.build(adata, getattr(dt, name), setup, n_hidden=4), max_epochs=20)
         model.rename_topics({"topic_0": "first"})

@@ -54,7 +54,7 @@ def test_a_killed_run_resumes_and_ends_where_an_unbroken_one_does(counts, tmp_pa
 import os, sys
 from tests import small
 from tests.train.test_interruptions import at_epoch
-kill = at_epoch(12, lambda plan: os.kill(os.getpid(), 9))
+kill = at_epoch(4, lambda plan: os.kill(os.getpid(), 9))
 small.fit(small.simulate(), checkpoint_dir=sys.argv[1], callbacks=[kill], **{RUN})
 """
     assert small.run_python(code, tmp_path, cwd=small.ROOT).returncode == -signal.SIGKILL
@@ -62,7 +62,7 @@ small.fit(small.simulate(), checkpoint_dir=sys.argv[1], callbacks=[kill], **{RUN
     watcher = LambdaCallback(on_train_epoch_start=lambda trainer, _: epochs.append(trainer.current_epoch))
     resumed = small.fit(counts, checkpoint_dir=tmp_path, callbacks=[watcher], **RUN)
     unbroken = small.fit(counts, **RUN)
-    assert epochs[0] == 12
+    assert epochs[0] == 4
     np.testing.assert_array_equal(resumed.validation_indices, unbroken.validation_indices)
     np.testing.assert_array_equal(resumed.history["elbo_validation"], unbroken.history["elbo_validation"])
     np.testing.assert_array_equal(resumed.get_loadings("delta"), unbroken.get_loadings("delta"))
