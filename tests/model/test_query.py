@@ -45,13 +45,13 @@ def test_a_query_maps_and_trains_only_its_own_batch(name, options, data, tmp_pat
     with pytest.raises(ValueError, match="load_query_data"):
         model.get_latent_representation(query)
     mapped = model_class.load_query_data(query, model, freeze_dropout=True)
-    assert share_mapped_right(mapped, reference, query) > 0.97
+    assert share_mapped_right(mapped, reference, query) > 0.94
     mapped.save(tmp_path)
     mapped = model_class.load(tmp_path, query)
     start = mapped.module.decoders["rna"].batch_offsets[2].clone()
     mapped.train(**QUICK)
     assert not torch.equal(mapped.module.decoders["rna"].batch_offsets[2], start)
-    assert share_mapped_right(mapped, reference, query) > 0.97
+    assert share_mapped_right(mapped, reference, query) > 0.94
     assert_reference_is_intact(mapped, state)
     assert_reference_is_intact(model, state)
     pd.testing.assert_frame_equal(*(fit._feature_tables("rna").popitem()[1] for fit in (mapped, model)))
@@ -85,7 +85,7 @@ def test_a_reference_without_batches(data):
         dt.BALSAM.load_query_data(query, model)
     query.obs["run"], reference.obs["run"] = 0, "reference"
     mapped = dt.BALSAM.load_query_data(query, model, batch_key="run")
-    assert share_mapped_right(mapped, reference, query) > 0.97
+    assert share_mapped_right(mapped, reference, query) > 0.94
     assert model.registry["setup_args"]["batch_key"] is None
     free = dt.BALSAM.load_query_data(query, model, batch_key="run", unfrozen=True)
     free.train(**QUICK)

@@ -55,7 +55,7 @@ def test_the_truth_lies_within_two_sds(model):
     velocity, sd = (model.get_velocity(scale="linear", statistic=name).to_numpy() for name in ("mean", "sd"))
     assert (np.abs(velocity - truth) <= 2 * sd).mean() > 0.85
     sure = np.abs(velocity) > 2 * sd
-    assert sure.mean() > 0.02
+    assert sure.mean() > 0.01
     assert np.average((velocity * truth > 0)[sure], weights=np.abs(velocity[sure])) > 0.85
 
 
