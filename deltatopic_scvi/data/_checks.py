@@ -29,13 +29,16 @@ _SMALLEST_WHOLE_SCALE = 3
 # Small whole numbers tie by chance, so a cell needs many at its lowest. Large ones hardly ever do.
 _LARGE_WHOLE_SCALE = 100
 _TIES_OF_A_WHOLE_SCALE, _TIED_SHARE_OF_A_WHOLE_SCALE = 8, 0.3
+# Counting leaves a total a standard deviation of its root, or more. Rounding leaves far less.
+_SPREAD_OF_ROUNDED_TOTALS, _CELLS_FOR_A_COMMON_TOTAL = 0.25, 16
 _LARGEST_LOGARITHM = 20  # log2 of a million
 # Counting gives a gene a variance of at least its mean. Logarithms have far less, once the mean is above
 # anything that a binary matrix reaches.
 _TELLING_MEAN, _VARIANCE_OF_LOGARITHMS, _TELLING_GENES = 1.5, 0.6, 3
 _CELLS_FOR_A_VARIANCE = 60  # a Poisson gene then looks that steady under once in a hundred times
 _DISTINCT_CELLS = 16  # copies of a few cells don't vary either
-_DENSEST_REAL_DATA = 0.9
+_UNLIKE_GENES = 4  # the variance of the genes' means, over that of chance; made-up tables have like genes
+_LARGEST_CHROMATIN_COUNT = 4  # two copies of a site with two cuts each, so such counts are steady too
 
 
 def check_values(name: str, values: NDArray[np.float32], summary: RowSummary) -> None:
@@ -74,11 +77,15 @@ def check_counts(name: str, matrix: sparse.csr_matrix, summary: RowSummary) -> N
             f"a whole number. {_CURE}"
             + ("" if may_be_logs else " If these are ambient-corrected counts, round them.")
         )
+    if _has_one_total(sample):
+        raise ValueError(
+            f"{name} looks normalised by cell size and rounded: all cells add up to nearly the same total. {_CURE}"
+        )
     if _is_log2(sample.data):
         raise ValueError(f"{name} looks log-normalised: its values are log2(1 + count). {_CURE}")
     if _is_rounded_log(sample):
         raise ValueError(
-            f"{name} looks log-normalised and rounded: its highest genes vary far less than counts do. {_CURE}"
+            f"{name} looks log-normalised and rounded: its higher values vary far less than counts do. {_CURE}"
         )
 
 
@@ -114,13 +121,42 @@ def _is_scaled(cells: sparse.csr_matrix) -> bool:
     has_one = np.logical_or.reduceat(cells.data == 1, starts)
     even_split = (lowest < 1) & _is_whole(1 / lowest.astype(float))
     fractional = (lowest != lowest.round()) & (n_ties > 1) & ~has_one & ~even_split
-    enough_ties = np.where(lowest < _LARGE_WHOLE_SCALE, _TIES_OF_A_WHOLE_SCALE, 2)
-    enough_ties = np.maximum(enough_ties, _TIED_SHARE_OF_A_WHOLE_SCALE * sizes)
-    whole = (lowest >= _SMALLEST_WHOLE_SCALE) & (n_ties >= enough_ties)
+    many_ties = n_ties >= np.where(lowest < _LARGE_WHOLE_SCALE, _TIES_OF_A_WHOLE_SCALE, 2)
+    mostly_tied = many_ties & (n_ties >= _TIED_SHARE_OF_A_WHOLE_SCALE * sizes)
+    # Nothing lies between once and twice the factor.
+    n_below_double = np.add.reduceat(cells.data < np.repeat(2 * lowest - 1, sizes), starts, dtype=np.int64)
+    whole = (lowest >= _SMALLEST_WHOLE_SCALE) & (mostly_tied | (many_ties & (n_below_double == n_ties)))
     # One factor for all cells normalises nothing, unless it brings them all to a total such as a million.
     if len(np.unique(lowest[whole])) == 1:
-        whole &= (totals >= 1e4) & _is_whole(np.log10(totals))
+        whole &= _is_usual_target(totals)
+    # Paired reads that give many odd counts give ones too.
+    n_odd = np.add.reduceat(cells.data % 2 == 1, starts, dtype=np.int64)
+    whole |= (lowest == 2) & mostly_tied & (n_odd >= _TIES_OF_A_WHOLE_SCALE)
     return (fractional | whole).sum() > max(_SCALED_CELLS * (sizes > 1).sum(), 1)
+
+
+def _has_one_total(cells: sparse.csr_matrix) -> bool:
+    """Whether the cells' totals differ, but by no more than rounding explains.
+
+    Downsampled counts have one total as well. They keep their ones, and dropping genes only lowers their totals.
+    """
+    starts, sizes = cells.indptr[:-1], np.diff(cells.indptr)
+    totals = np.add.reduceat(cells.data, starts, dtype=float)
+    usual = np.median(totals)
+    near = np.abs(totals - usual) <= np.minimum(sizes, _SPREAD_OF_ROUNDED_TOTALS * np.sqrt(usual))
+    if near.sum() < max(2 / 3 * len(totals), _CELLS_FOR_A_COMMON_TOTAL):
+        return False
+    target = 10 ** np.log10(usual).round()
+    if _is_usual_target(usual) and (totals > target).any() and (totals < target).any():
+        return True
+    lacks_ones = np.minimum.reduceat(cells.data, starts) > 1
+    return min(lacks_ones.mean(), (totals != usual).mean()) > _SCALED_CELLS
+
+
+def _is_usual_target(totals: NDArray) -> NDArray[np.bool_]:
+    """Whether each total is about 10,000, a million or the like."""
+    powers = np.log10(totals)
+    return _is_whole(powers) & (powers.round() >= 4)
 
 
 def _is_log2(values: NDArray[np.float32]) -> bool:
@@ -130,20 +166,26 @@ def _is_log2(values: NDArray[np.float32]) -> bool:
 
 
 def _is_rounded_log(cells: sparse.csr_matrix) -> bool:
-    """Whether all values are small, and most of the highest genes are steadier than counting allows."""
-    n_cells, n_genes = cells.shape
-    if (
-        n_cells < _CELLS_FOR_A_VARIANCE
-        or cells.data.max() > _LARGEST_LOGARITHM
-        or cells.nnz > _DENSEST_REAL_DATA * n_cells * n_genes
-    ):
+    """Whether all values are small, and the highest genes or each cell's values are steadier than counts."""
+    (n_cells, n_genes), starts = cells.shape, cells.indptr[:-1]
+    if n_cells < _CELLS_FOR_A_VARIANCE or cells.data.max() > _LARGEST_LOGARITHM:
         return False
     mean, square = (np.bincount(cells.indices, cells.data**power, n_genes) / n_cells for power in (1, 2))
+    variance = square - mean**2
+    totals, squares = (np.add.reduceat(cells.data**power, starts, dtype=float) for power in (1, 2))
+    n_distinct = len(np.unique(np.add.reduceat(cells.data * (cells.indices + 1.0), starts)))
+    if n_distinct < _DISTINCT_CELLS or mean.var() < _UNLIKE_GENES * variance.mean() / n_cells:
+        return False
     high = mean >= max(_TELLING_MEAN, mean.max() / 2)
-    steady = high & (square - mean**2 < _VARIANCE_OF_LOGARITHMS * mean)
+    if (high & (variance < _VARIANCE_OF_LOGARITHMS * mean)).sum() >= max(_TELLING_GENES, high.sum() / 3):
+        return True
+    # In shallow data no gene is high, but the values that aren't zero are.
+    sizes = np.diff(cells.indptr)
+    level, spread = totals.sum() / sizes.sum(), (squares - totals**2 / sizes).sum()
     return (
-        steady.sum() >= max(_TELLING_GENES, high.sum() / 2)
-        and len(np.unique(np.add.reduceat(cells.data, cells.indptr[:-1]))) >= _DISTINCT_CELLS
+        level > _LARGEST_CHROMATIN_COUNT
+        and 0 < spread < _VARIANCE_OF_LOGARITHMS * level * (sizes - 1).sum()
+        and np.gcd.reduce(cells.data.astype(int)) == 1
     )
 
 

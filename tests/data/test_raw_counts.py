@@ -37,6 +37,11 @@ def test_size_normalised_cells_are_refused_however_shallow(depth, spread, total)
         *(np.log1p(per(draw(depth), 1e4)).round() for depth in (30, 300, 3000)),
         np.log2(1 + per(draw(1000), 1e6)).round(),
         np.log1p(draw(1000)).round(),
+        np.log1p(per(draw(4), 1e4)).round(),
+        per(draw(500, spread=0.7), 500).round(),
+        *(per(draw(3000, n_genes=12), total).round() for total in (3000, 1e4, 1e6)),
+        np.floor(per(draw(3000, n_genes=12), 1e6)),
+        np.log1p(draw(3000, n_genes=12)).round(),
     ],
 )
 def test_normalised_values_that_are_whole_numbers_are_refused(values):
@@ -65,6 +70,15 @@ def test_counts_of_every_kind_pass(depth):
         np.testing.assert_allclose(sparse_counts(matrix).totals, matrix.sum(1), rtol=1e-5)
 
 
+@pytest.mark.parametrize("depth", [100, 10_000])
+@pytest.mark.parametrize("n_genes", [12, 400])
+def test_counts_of_one_depth_pass(depth, n_genes):
+    downsampled = draw(depth, n_genes=n_genes, spread=0)
+    filtered = downsampled[:, downsampled.sum(0) > 30]
+    for counts in (downsampled, filtered, np.random.default_rng(0).poisson(downsampled)):
+        assert len(sparse_counts(counts)) == len(counts)
+
+
 def test_rounding_is_advised_for_ambient_corrected_counts_and_works():
     counts = draw(1000)
     corrected = counts * np.random.default_rng(0).uniform(0.8, 1, counts.shape)
@@ -77,6 +91,6 @@ def test_rounding_is_advised_for_ambient_corrected_counts_and_works():
 def test_real_counts_pass_and_their_rounded_cpm_or_logs_do_not(name):
     counts = sparse.csr_matrix(anndata.read_h5ad(shared_path(f"data/{name}.h5ad")).X[:200]).toarray()
     assert len(sparse_counts(counts)) == 200
-    if name != "cite_pbmc_protein":
+    for values in (per(counts, 1e6), np.log1p(per(counts, 1e4)), np.log2(1 + per(counts, 1e6))):
         with pytest.raises(ValueError, match="normalised"):
-            sparse_counts(np.log1p(per(counts, 1e4)).round())
+            sparse_counts(values.round())
