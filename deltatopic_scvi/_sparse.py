@@ -3,6 +3,8 @@
 `source` is the subject of the error's sentence, such as "layers['spliced'] in counts.h5ad".
 """
 
+from collections.abc import Container
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,11 @@ from scipy import sparse
 # A lost disk page leaves 512 zeros or more, so looking at every 64th value finds it.
 _PROBE_STEP = 64
 _ZEROS_OF_A_LOST_PAGE = 256
-# Zarr doesn't write a chunk of zeros. One this large, whose neighbour has counts right up to it, was written.
-_LINES_IN_A_TELLING_CHUNK = 16
-_COUNTS_ON_A_TELLING_EDGE = 20
+# Zarr doesn't write a chunk of zeros. One whose neighbour promises it this many counts wasn't empty by chance.
+_COUNTS_IN_A_TELLING_CHUNK = 20
+_LINES_BESIDE_A_CHUNK = 256  # enough to judge by, and little to read
+# A few genes side by side may all be silent, as a reference's last ones often are.
+_GENES_IN_A_TELLING_BAND = 32
 
 
 class DamagedError(ValueError):
@@ -64,41 +68,69 @@ def check_offsets(indptr: NDArray, n_lines: int, n_values: int, source: str) -> 
         raise damaged(source, f"its `indptr` doesn't rise from 0 to its {n_values:,} values")
 
 
-def check_chunks(element: Any, source: str) -> None:
-    """Raise if a zarr array, or a sparse matrix's zarr group, has lost a chunk, which would read as zeros.
+def check_chunks(element: Any, source: str, *, may_be_empty: bool = False) -> None:
+    """Raise if a zarr matrix, or a sparse matrix's zarr group, has lost a chunk, which would read as zeros.
 
-    HDF5 datasets and groups pass.
+    Zarr leaves out a dense chunk of zeros, so there an absent one passes if its neighbours explain it. A matrix
+    with no chunk at all passes if it `may_be_empty`. HDF5 datasets and groups pass.
     """
     if getattr(getattr(element, "store", None), "root", None) is None:
         return
-    if hasattr(element, "shape"):
-        lost = [path for path, place in _absent_chunks(element) if _cuts_through_counts(element, place)]
-    else:
-        parts = ["data", "indices"] if min(element.attrs["shape"]) > 1 else ["data"]
-        lost = [path for part in parts for path, _ in _absent_chunks(element[part])]
-    if lost:
-        raise damaged(source, f"its chunk {lost[0]} is missing")
+    if not hasattr(element, "shape"):
+        for part in ["data", "indices"] if min(element.attrs["shape"]) > 1 else ["data"]:
+            for path in _absent_chunks(element[part]).values():
+                raise damaged(source, f"its chunk {path} is missing")
+        return
+    absent = _absent_chunks(element)
+    is_empty = len(absent) == np.prod(_grid(element))
+    for position, path in absent.items():
+        if (is_empty and not may_be_empty) or _cuts_through_counts(element, position, absent):
+            raise DamagedError(
+                f"{source} is damaged, or has a block of zeros that looks just the same: its chunk {path} is "
+                "missing, and zarr would read it as zeros. Copy the store again. If those counts are truly zero, "
+                "load it with `anndata.read_zarr`, and save it with sparse matrices."
+            )
 
 
-def _absent_chunks(array: Any) -> list[tuple[Path, tuple[slice, ...]]]:
-    """The files that a zarr array lacks, each with the part of the array that it would hold."""
-    sizes, absent = array.shards or array.chunks, []
-    for position in np.ndindex(*(-(-n // max(size, 1)) for n, size in zip(array.shape, sizes, strict=True))):
-        path = Path(array.store.root, array.path, array.metadata.encode_chunk_key(position))
-        if not path.exists():
-            bounds = zip(position, sizes, array.shape, strict=True)
-            absent.append((path, tuple(slice(i * size, min((i + 1) * size, n)) for i, size, n in bounds)))
-    return absent
+def _grid(array: Any) -> tuple[int, ...]:
+    """How many files a zarr array has along each axis."""
+    return tuple(
+        -(-n // max(size, 1)) for n, size in zip(array.shape, array.shards or array.chunks, strict=True)
+    )
 
 
-def _cuts_through_counts(array: Any, place: tuple[slice, ...]) -> bool:
-    """Whether counts end exactly at the edge of an absent chunk, as a true block of zeros hardly would."""
-    for axis, span in enumerate(place):
-        if span.stop - span.start >= _LINES_IN_A_TELLING_CHUNK:
-            for line in {span.start - 1, span.stop} - {-1, array.shape[axis]}:
-                edge = array[(*place[:axis], line, *place[axis + 1 :])]
-                if np.count_nonzero(edge) >= _COUNTS_ON_A_TELLING_EDGE:
-                    return True
+def _absent_chunks(array: Any) -> dict[tuple[int, ...], Path]:
+    """The files that a zarr array lacks, by their place in its grid."""
+    folder = Path(array.store.root, array.path)
+    paths = ((place, folder / array.metadata.encode_chunk_key(place)) for place in np.ndindex(_grid(array)))
+    return {place: path for place, path in paths if not path.exists()}
+
+
+def _cuts_through_counts(array: Any, position: tuple[int, ...], absent: Container[tuple[int, ...]]) -> bool:
+    """Whether counts end at an edge of an absent chunk. A true block of zeros would run on into its neighbours."""
+    grid, sizes = _grid(array), array.shards or array.chunks
+    spans = [
+        range(n)[i * size : (i + 1) * size] for i, size, n in zip(position, sizes, array.shape, strict=True)
+    ]
+    in_every_cell = all((row, position[1]) in absent for row in range(grid[0]))
+    if in_every_cell and len(spans[1]) < min(_GENES_IN_A_TELLING_BAND, sizes[1]):
+        return False
+    for axis, side in product((0, 1), (-1, 1)):
+        beside = tuple(i + side * (along == axis) for along, i in enumerate(position))
+        if beside in absent or not 0 <= beside[axis] < grid[axis]:
+            continue
+        place = [slice(span.start, span.stop) for span in spans]
+        edge = spans[axis].start if side < 0 else spans[axis].stop
+        place[axis] = slice(*sorted((edge, edge + side * min(sizes[axis], _LINES_BESIDE_A_CHUNK))))
+        # Each line's counts, going away from the edge.
+        counts = np.count_nonzero(array[tuple(place)], axis=1 - axis)[::side]
+        gaps = np.diff(np.flatnonzero(counts), prepend=-1)
+        if (
+            len(gaps) > 1
+            and gaps[0] <= gaps[1:].max()
+            and counts.mean() * len(spans[axis]) >= _COUNTS_IN_A_TELLING_CHUNK
+        ):
+            return True
     return False
 
 

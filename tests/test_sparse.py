@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import deltatopic_scvi as dt
-from deltatopic_scvi._sparse import check_structure
+from deltatopic_scvi._sparse import check_chunks, check_structure
 
 COUNTS = np.random.default_rng(0).poisson(0.7, (1100, 1050)).astype(np.float32)
 SOUND = {"csr": sparse.csr_matrix(COUNTS), "csc": sparse.csc_matrix(COUNTS)}
@@ -73,9 +73,9 @@ def test_zeros_and_repeats_that_users_make_pass():
     check_structure(sparse.csr_matrix((np.ones(1800), molecules, [0, 0, 900, 1800])), "It")
 
 
-def backed_zarr(path, matrix):
+def backed_zarr(path, matrix, chunks=(500, 500)):
     root = zarr.open_group(path, mode="w")
-    chunks = (50_000,) if sparse.issparse(matrix) else (500, 500)
+    chunks = (50_000,) if sparse.issparse(matrix) else chunks
     anndata.io.write_elem(root, "X", matrix, dataset_kwargs={"chunks": chunks, "shards": None})
     return anndata.AnnData(anndata.io.sparse_dataset(root["X"]) if sparse.issparse(matrix) else root["X"])
 
@@ -95,3 +95,25 @@ def test_a_dense_zarr_may_leave_out_a_chunk_of_zeros(tmp_path):
     adata = backed_zarr(tmp_path / "counts.zarr", counts)
     assert adata.X.nchunks_initialized < adata.X.nchunks
     dt.BALSAM.setup_anndata(adata)
+
+
+@pytest.mark.parametrize("zeros", [np.s_[:, 192:], np.s_[25:110], np.s_[:, 50:150]])
+def test_silent_genes_and_empty_cells_are_no_lost_chunks(tmp_path, zeros):
+    counts = np.random.default_rng(0).poisson(0.5, (130, 200))
+    counts[zeros] = 0
+    matrix = backed_zarr(tmp_path / "counts.zarr", counts, (32, 64)).X
+    assert matrix.nchunks_initialized < matrix.nchunks
+    check_chunks(matrix, "It")
+
+
+@pytest.mark.parametrize("chunks", [(130, 200), (8, 200), (130, 50), (64, 64), (10, 100)])
+@pytest.mark.parametrize("rate", [0.1, 3])
+def test_any_lost_dense_chunk_is_noticed_however_thin_or_sparse(tmp_path, chunks, rate):
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(rate * rng.lognormal(0, 1, 192) * (rng.random(192) < 0.7), (128, 192))
+    matrix = backed_zarr(tmp_path / "counts.zarr", counts, chunks).X
+    for path in [path for path in (tmp_path / "counts.zarr/X").rglob("[0-9]*") if path.is_file()]:
+        path.rename(aside := tmp_path / "aside")
+        with pytest.raises(ValueError, match=r"is missing.*truly zero"):
+            check_chunks(matrix, "It")
+        aside.rename(path)

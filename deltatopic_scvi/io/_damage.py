@@ -7,11 +7,13 @@ from typing import Any
 
 from anndata import AnnData
 
-from .._keys import layer_names
+from .._keys import MATURE, NASCENT, SPLICED, UNSPLICED, layer_names
 from .._sparse import check_chunks, check_offsets, check_structure, damaged
+from ._dialects import COUNTS
 from ._limits import MAX_CELLS, MAX_GENES, MAX_VALUES, check_limit
 
 _ON_DISK = ("X", "layers", "raw")
+_NEVER_EMPTY = {"X", "raw/X", *(f"layers/{name}" for name in (COUNTS, SPLICED, UNSPLICED, MATURE, NASCENT))}
 _LIMITS = {"obs": (MAX_CELLS, "cells"), "var": (MAX_GENES, "genes")}
 
 
@@ -46,7 +48,7 @@ def check_stored(root: Any, source: Path, *, backed: bool) -> None:
             if layout := sparse_format(element):
                 _check_sparse(element, layout, f"{name} in {source}")
             elif key in _ON_DISK and len(element.shape) == 2:
-                check_chunks(element, f"{name} in {source}")
+                check_chunks(element, f"{name} in {source}", may_be_empty=name not in _NEVER_EMPTY)
     for key in ("obs", "var"):
         names = root[key].attrs.get("_index")
         if isinstance(names, str):
