@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from .._checks import some
 from .._genes import is_gene
+from ..kernels import room
 from ._layer import Layer
 from ._minibatch import Minibatch, Rows
 
@@ -91,7 +92,7 @@ class Cells:
         """The cells in the order given, `size` at a time; by default as many as keep a dense chunk small."""
         rows = np.arange(len(self)) if rows is None else rows
         width = max(len(layer.measured) for layer in self.layers.values())
-        size = size or int(np.clip(_DENSE_VALUES_A_CHUNK // width, *_CELLS_A_CHUNK))
+        size = size or room(device) * int(np.clip(_DENSE_VALUES_A_CHUNK // width, *_CELLS_A_CHUNK))
         for first in range(0, len(rows), size):
             yield self.read(rows[first : first + size]).to(device)
 

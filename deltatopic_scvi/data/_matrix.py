@@ -15,7 +15,7 @@ from scipy import sparse
 
 from .._keys import layer_names
 from .._sparse import DamagedError, check_chunks, check_compressed, check_offsets, check_structure, damaged
-from ..kernels import SparseCounts, summarise_rows
+from ..kernels import SparseCounts, copy_rows, summarise_rows
 from ._checks import check_counts, check_values
 from ._converted import as_csr
 
@@ -183,13 +183,22 @@ def _open_arrays(group: Any, n_rows: int, name: str) -> tuple[NDArray[np.int64],
 
 def _rows_of(matrix: Any, rows: NDArray[np.int64]) -> Any:
     """What `_arrays` needs of some rows of a CSR matrix. Consecutive ones, as in every whole pass, aren't copied."""
-    if not len(rows) or rows[0] < 0 or (np.diff(rows) != 1).any():
+    if not len(rows) or rows.min() < 0:
         return matrix[rows]
-    offsets = matrix.indptr[rows[0] : rows[-1] + 2]
-    span, shape = slice(offsets[0], offsets[-1]), (len(rows), matrix.shape[1])
-    return SimpleNamespace(
-        indptr=offsets - offsets[0], indices=matrix.indices[span], data=matrix.data[span], shape=shape
-    )
+    starts = matrix.indptr[rows].astype(np.int64)
+    offsets = np.concatenate([[0], np.cumsum(matrix.indptr[rows + 1] - starts)])
+    if (np.diff(rows) == 1).all():
+        span = slice(starts[0], starts[0] + offsets[-1])
+        genes, values = matrix.indices[span], matrix.data[span]
+    elif all(
+        a.dtype == kind and a.flags.carray
+        for a, kind in ((matrix.indices, np.int32), (matrix.data, np.float32))
+    ):
+        genes, values = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.float32)
+        copy_rows(starts, offsets, matrix.indices, matrix.data, genes, values)
+    else:
+        return matrix[rows]
+    return SimpleNamespace(indptr=offsets, indices=genes, data=values, shape=(len(rows), matrix.shape[1]))
 
 
 def _arrays(matrix: Any) -> tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.float32]]:

@@ -1,10 +1,11 @@
-"""Tuned CPU code, each piece beside the plain torch function that defines it and serves other devices."""
+"""Tuned code for the CPU and for CUDA, each piece beside the plain torch function that defines it."""
 
 from ._cholesky import factors
-from ._counts import RowSummary, SparseCounts, summarise_rows, to_device
+from ._counts import RowSummary, SparseCounts, copy_rows, summarise_rows, to_device
 from ._dirichlet_multinomial import dirichlet_multinomial, log_rates
 from ._gamma_poisson import NoisyWeights
 from ._gamma_poisson_tiles import gamma_poisson
+from ._jit import room
 from ._lbfgs import Objective, dot, minimise
 from ._pooled import add_to_pools, project_by_fold
 from ._projection import log_normalise, project, sum_by_gene
@@ -22,6 +23,7 @@ __all__ = [
     "RowSummary",
     "SparseCounts",
     "add_to_pools",
+    "copy_rows",
     "dirichlet_multinomial",
     "dot",
     "factors",
@@ -32,6 +34,7 @@ __all__ = [
     "minimise_quadratic",
     "project",
     "project_by_fold",
+    "room",
     "scatter",
     "spike_slab",
     "sum_by_gene",

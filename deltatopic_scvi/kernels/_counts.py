@@ -1,6 +1,7 @@
 """A block of one layer's counts, kept sparse on any device."""
 
 import math
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +9,10 @@ import torch
 from numpy.typing import NDArray
 from scipy import sparse
 
-from ._jit import inline, kernel, share, worker
+from ._jit import fused_for, inline, kernel, share, worker
 from ._simd import address
 
+_BYTES_A_TRANSFER = 2**25
 _UNIT = 2.0**-30
 _LOG_FACTORIALS = np.array([round(math.lgamma(n + 1) / _UNIT) for n in range(256)], np.int64)
 """In whole `_UNIT`s, since a sum of integers may be reordered and so vectorised."""
@@ -127,6 +129,15 @@ class SparseCounts:
         """The row of each stored value."""
         return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.values))
 
+    @cached_property
+    def by_gene(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The transpose's offsets and indices, and the places of its values among ours."""
+        genes, order = self.genes.sort(stable=True)
+        offsets = torch.searchsorted(
+            genes, torch.arange(self.n_genes + 1, dtype=genes.dtype, device=self.device)
+        )
+        return offsets, self.cells().int()[order], order.int()
+
     def sum_by_cell(self, terms: torch.Tensor) -> torch.Tensor:
         """Each cell's sum of a term per stored value. Unlike `index_add`, it adds in one order on CUDA."""
         if self.device.type == "mps":  # which has no `segment_reduce`
@@ -148,7 +159,9 @@ class SparseCounts:
             self.n_genes,
         )
         if self.device.type == "cpu":
-            _copy_rows(starts, offsets, self.genes, self.values, taken.genes, taken.values)
+            copy_rows(starts, offsets, self.genes, self.values, taken.genes, taken.values)
+        elif fused := fused_for(self.values):
+            fused.copy_rows(self, index, taken)
         else:
             taken.genes, taken.values = plain_copy_rows(self, index, taken)
         return taken
@@ -165,10 +178,16 @@ class SparseCounts:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
-    """Move a tensor; small copies to a CUDA card go through pinned memory, and the host doesn't wait."""
-    if torch.device(device).type == "cuda" and tensor.device.type == "cpu" and tensor.nbytes < 2**28:
+    """Move a tensor. To a CUDA card it goes through pinned memory, piece by piece, and the host doesn't wait."""
+    if torch.device(device).type != "cuda" or tensor.device.type != "cpu":
+        return tensor.to(device)
+    if tensor.nbytes <= _BYTES_A_TRANSFER:
         return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    moved = torch.empty_like(tensor, device=device)
+    n_pieces = -(-tensor.nbytes // _BYTES_A_TRANSFER)
+    for target, source in zip(moved.chunk(n_pieces), tensor.chunk(n_pieces), strict=True):
+        target.copy_(source.pin_memory(), non_blocking=True)
+    return moved
 
 
 def plain_copy_rows(
@@ -181,7 +200,7 @@ def plain_copy_rows(
 
 
 @kernel
-def _copy_rows(
+def copy_rows(
     thread: int,
     n_threads: int,
     starts: Any,
@@ -191,6 +210,7 @@ def _copy_rows(
     genes_out: Any,
     values_out: Any,
 ) -> None:
+    """Copy the rows of a CSR matrix that begin at `starts`, and lay them out by `offsets`."""
     first, last = share(len(starts), thread, n_threads)
     for row in range(first, last):
         # Unsigned indices can't wrap around, which lets the loop vectorise.

@@ -7,7 +7,7 @@ import torch
 
 from ._counts import SparseCounts
 from ._jit import is_tuned_for, kernel, share
-from ._projection import plain_project
+from ._projection import project
 from ._simd import WIDTH, accumulate, address, load
 
 
@@ -15,8 +15,8 @@ def plain_project_by_fold(
     counts: SparseCounts, features: torch.Tensor, table: torch.Tensor, folds: torch.Tensor, n_folds: int
 ) -> torch.Tensor:
     """Cells x folds x columns: each fold's part of `project`, with no centre."""
-    tables = (table * (folds == fold)[:, None] for fold in range(n_folds))
-    return torch.stack([plain_project(counts, features, 0 * table[:, 0], part) for part in tables], 1)
+    fold_of, none = folds[counts.genes], torch.zeros_like(table[:, 0])
+    return torch.stack([project(counts, features * (fold_of == k), none, table) for k in range(n_folds)], 1)
 
 
 def project_by_fold(

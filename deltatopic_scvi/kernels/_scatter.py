@@ -7,13 +7,13 @@ import torch
 from torch.nn.functional import pad
 
 from ._counts import SparseCounts
-from ._jit import empty, is_tuned_for, kernel, share
+from ._jit import empty, fused_for, is_tuned_for, kernel, share
 from ._projection import plain_project
 from ._simd import WIDTH, accumulate, address, load, product, splat, store
 from ._tiles import GENES_IN_CACHE, accumulate_rows, clear, floats
 
-_NO_WEIGHT = 1e-20
-_GENES_A_STRIDE, _LONGEST_STRIDE = 400, 4
+NO_WEIGHT = 1e-20
+GENES_A_STRIDE, LONGEST_STRIDE = 400, 4
 """A cell with many genes needs only some of those that it holds once, which are the most and matter least."""
 
 
@@ -24,17 +24,19 @@ def plain_scatter(counts: SparseCounts, repeats: torch.Tensor, weights: torch.Te
     with one molecule or less, every so many-th stands for those in between.
     """
     cells, values = counts.cells(), counts.values
-    strides = (1 + counts.offsets.diff() // _GENES_A_STRIDE).clamp_max(_LONGEST_STRIDE)[cells]
+    strides = (1 + counts.offsets.diff() // GENES_A_STRIDE).clamp_max(LONGEST_STRIDE)[cells]
     chosen = (torch.arange(len(values), device=counts.device) - counts.offsets[cells]) % strides == 0
     votes = torch.where(values > 1, 1 + (values - 1) * repeats[cells], values * strides * chosen)
     none = torch.zeros_like(weights[:, 0])
-    sums, totals = plain_project(counts, votes, none, weights), counts.sum_by_cell(votes) + _NO_WEIGHT
+    sums, totals = plain_project(counts, votes, none, weights), counts.sum_by_cell(votes) + NO_WEIGHT
     squares = [plain_project(counts, votes, none, weights * column[:, None]) for column in weights.T]
     return torch.stack(squares, 1) - sums[:, None] * (sums / totals[:, None])[:, :, None]
 
 
 def scatter(counts: SparseCounts, repeats: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """The same as `plain_scatter`, by the fastest means."""
+    if fused := fused_for(repeats, weights):
+        return fused.scatter(counts, repeats, weights)
     if not is_tuned_for(repeats, weights):
         return plain_scatter(counts, repeats, weights)
     n_topics = weights.shape[1]
@@ -61,9 +63,9 @@ def _scatter(
     for cell in range(first, last):
         kept, votes = address(kept_genes), address(kept_votes)
         clear(sums, (width + 1) * width)
-        total, repeat, result = np.float32(_NO_WEIGHT), repeats[cell], address(out[cell])
+        total, repeat, result = np.float32(NO_WEIGHT), repeats[cell], address(out[cell])
         stride, n_kept, phase = (
-            min(1 + (offsets[cell + 1] - offsets[cell]) // _GENES_A_STRIDE, _LONGEST_STRIDE),
+            min(1 + (offsets[cell + 1] - offsets[cell]) // GENES_A_STRIDE, LONGEST_STRIDE),
             0,
             0,
         )

@@ -12,7 +12,7 @@ from scvi.module.base import BaseModuleClass, LossOutput
 from torch.nn.functional import one_hot
 
 from ..data import Minibatch
-from ..kernels import to_device
+from ..kernels import room, to_device
 from ..nn import DECODERS, Decoder, Encoder, NoisyDecoder, Spec, TypedModuleDict, Weights, proportion_prior
 from ._anchors import toward_anchors
 from ._refine import by_descent, by_quadratics, curvature
@@ -213,7 +213,7 @@ class TopicModule(BaseModuleClass):
         is_hard = self.spec.proportion_prior != "normal"
         if not is_hard or kinds != {"dirichlet-multinomial"} or self.n_topics > _MOST_TOPICS_FOR_QUADRATICS:
             return by_descent(partial(likelihood, cells), self.prior, z, variance)
-        parts, n_parts = [], -(-len(z) * self.n_topics**2 // _FLOATS_OF_QUADRATICS)
+        parts, n_parts = [], -(-len(z) * self.n_topics**2 // (_FLOATS_OF_QUADRATICS * room(z.device)))
         for rows in np.array_split(np.arange(len(z)), n_parts):
             some, theta = cells.take(rows) if n_parts > 1 else cells, self.prior.mix(z[rows])
             by_layer = (curvature(self.decoder_of(name), name, some, theta, weights) for name in self.layers)

@@ -7,7 +7,7 @@ import torch
 
 from ..data import Minibatch
 from ..kernels import Link, Objective, Quadratic, dot, minimise, minimise_quadratic, scatter
-from ..nn import FULL_ACTIVITY, Decoder, NormalPrior, ProportionPrior, SparsePrior, Weights
+from ..nn import FULL_ACTIVITY, Decoder, ProportionPrior, SparsePrior, Weights
 
 _EVALUATIONS_OF_THE_COUNTS, _EVALUATIONS_OF_A_QUADRATIC = 10, 24
 _MOST_ROUNDS = 8
@@ -87,26 +87,16 @@ def with_prior(prior: ProportionPrior, likelihood: Objective) -> Objective:
     return objective
 
 
-def link_of(prior: ProportionPrior) -> Link | None:
-    """The prior as the kernel takes it, if the kernel knows it."""
-    if type(prior) is not NormalPrior and type(prior) is not SparsePrior:
-        return None
-    centre = prior.centre + torch.zeros_like(prior.full_odds)
-    return Link(prior.is_program, prior.hosts / FULL_ACTIVITY, centre, prior.sd**-2)
+def link_of(prior: SparsePrior) -> Link:
+    """The prior as the kernel takes it."""
+    return Link(prior.is_program, prior.hosts / FULL_ACTIVITY, prior.centre, prior.sd**-2)
 
 
 def _mode(
     prior: ProportionPrior, quadratic: Quadratic, z: torch.Tensor, variance: torch.Tensor
 ) -> torch.Tensor:
-    if (link := link_of(prior)) is not None and z.dtype == torch.float32:
-        # The problems are tiny, so a GPU would spend longer on launching their steps than on this round trip.
-        quadratic, link = (
-            Quadratic(*(part.cpu() for part in quadratic)),
-            Link(link.is_program.cpu(), link.hosts.cpu(), link.centre.cpu(), link.precision),
-        )
-        return minimise_quadratic(quadratic, link, z.cpu(), variance.cpu(), _EVALUATIONS_OF_A_QUADRATIC).to(
-            z.device
-        )
+    if type(prior) is SparsePrior and z.dtype == torch.float32:
+        return minimise_quadratic(quadratic, link_of(prior), z, variance, _EVALUATIONS_OF_A_QUADRATIC)
     return minimise(with_prior(prior, quadratic.__call__), z, variance, _EVALUATIONS_OF_A_QUADRATIC)
 
 

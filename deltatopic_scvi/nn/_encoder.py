@@ -119,7 +119,8 @@ class Encoder(nn.Module):
 
     def corrected(self, features: torch.Tensor, cells: Minibatch) -> torch.Tensor:
         """The features without what the cells' batches and covariates add."""
-        features = features - embedding(cells.batch, self.batch_shifts)
+        shifts = self.batch_shifts
+        features = features - (shifts if len(shifts) == 1 else embedding(cells.batch, shifts))
         return (
             features - cells.covariates.to(features) @ self.covariate_shifts
             if cells.covariates.shape[1]
