@@ -143,14 +143,14 @@ def _has_one_total(cells: sparse.csr_matrix) -> bool:
     starts, sizes = cells.indptr[:-1], np.diff(cells.indptr)
     totals = np.add.reduceat(cells.data, starts, dtype=float)
     usual = np.median(totals)
-    near = np.abs(totals - usual) <= np.minimum(sizes, _SPREAD_OF_ROUNDED_TOTALS * np.sqrt(usual))
+    near = np.abs(totals - usual) <= np.minimum(sizes, np.floor(_SPREAD_OF_ROUNDED_TOTALS * np.sqrt(usual)))
     if near.sum() < max(2 / 3 * len(totals), _CELLS_FOR_A_COMMON_TOTAL):
         return False
     target = 10 ** np.log10(usual).round()
     if _is_usual_target(usual) and (totals > target).any() and (totals < target).any():
         return True
     lacks_ones = np.minimum.reduceat(cells.data, starts) > 1
-    return min(lacks_ones.mean(), (totals != usual).mean()) > _SCALED_CELLS
+    return min(lacks_ones.mean(), (totals[near] != usual).mean()) > _SCALED_CELLS
 
 
 def _is_usual_target(totals: NDArray) -> NDArray[np.bool_]:

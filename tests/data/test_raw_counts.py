@@ -66,6 +66,7 @@ def test_counts_of_every_kind_pass(depth):
         counts[[0] * 50],
         counts[:1],
         counts[:, :9],
+        2 * counts[:, :3],
     ):
         np.testing.assert_allclose(sparse_counts(matrix).totals, matrix.sum(1), rtol=1e-5)
 
