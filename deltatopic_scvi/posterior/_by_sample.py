@@ -30,9 +30,10 @@ _FLOOR_VARIANCE = 0.01
 _CHANGED_TYPE_VOICE = 0.02
 """In a gene's baseline, the say of a type that changes the gene, against one that doesn't."""
 _SIZES = (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0)
-"""Standard deviations of effects, as log fold changes."""
-_LEAST_SHARED_SIZE = 0.5
-"""A smaller kind would take in the chance agreement of a few samples. Small effects that are sure still fit."""
+"""Standard deviations of effects that are not shared, as log fold changes."""
+_SHARED_SIZES, _SHARED_WIDTH = (0.25, 0.5, 1.0, 2.0, 4.0), 0.35
+"""Shared effects lie around these sizes, with a standard deviation of this share of them. Kinds centred on zero would
+infer many small effects from the large ones, and take in the chance agreement of a few samples."""
 _SHARED_SCATTERS = (0.0, 0.15, 0.3)
 """How much samples differ in a shared effect, as a share of its size."""
 _EM_STEPS = 100
@@ -100,8 +101,8 @@ def call_by_sample(
     shows = (estimates * effects.sign() >= _SHOWS * effects.abs()) & has_topic[topics]
     pip, n_samples = torch.zeros_like(own.pip), torch.zeros_like(own.pip, dtype=torch.int64)
     n_samples[genes, topics] = shows.sum(1)
-    given = own.pip[genes, topics]
-    pip[genes, topics] = given * share_probability(estimates, variances, given) * (shows.sum(1) >= 2)
+    shared = share_probability(estimates, variances, n_without=pip.numel() - len(genes))
+    pip[genes, topics] = own.pip[genes, topics] * shared * (shows.sum(1) >= 2)
     return SampleCalls(pip, n_samples, has_topic.sum(1).expand_as(pip))
 
 
@@ -166,34 +167,36 @@ class _Pooled:
         return departures - departures.gather(1, best).quantile(0.5, 1, True), variances
 
 
-def share_probability(
-    estimates: torch.Tensor, variances: torch.Tensor, weights: torch.Tensor
-) -> torch.Tensor:
-    """For each row of effects x samples `estimates`, the probability that the samples share the effect.
+def share_probability(estimates: torch.Tensor, variances: torch.Tensor, n_without: int = 0) -> torch.Tensor:
+    """For each row of effects x samples `estimates`, the probability that the samples share an effect.
 
-    That is given that it has some effect, which has the probability `weights`.
+    `n_without` further rows are known to have none. All rows count alike in learning how common each kind is: those
+    that the pooled cells favour are those whose samples agree, if only by chance.
     """
     estimates, variances = estimates.double(), variances.double()
 
-    def log_normal(variance: torch.Tensor) -> torch.Tensor:
-        return -0.5 * (estimates.square() / variance + variance.log())
+    def log_normal(variance: torch.Tensor, mean: float = 0.0) -> torch.Tensor:
+        return -0.5 * ((estimates - mean).square() / variance + variance.log())
 
-    null, known = log_normal(variances), variances < _UNKNOWN
-    unshared, shared = [], []
+    def log_shared(mean: float, scatter: float) -> torch.Tensor:
+        spread, prior = variances + (scatter * mean) ** 2, (_SHARED_WIDTH * mean) ** 2
+        precision = (1 / spread).sum(1) + 1 / prior
+        gain = ((estimates - mean) / spread).sum(1).square() / precision - (precision * prior).log()
+        return log_normal(spread, mean).sum(1) + 0.5 * gain
+
+    null, known, unshared = log_normal(variances), variances < _UNKNOWN, []
     for size in _SIZES:
         wide = log_normal(variances + size**2)
         one = (wide - null).where(known, -_UNKNOWN).logsumexp(1) - known.sum(1).clamp_min(1).log()
-        unshared += [null.sum(1) + one, wide.sum(1)]
-        for scatter in _SHARED_SCATTERS if size >= _LEAST_SHARED_SIZE else ():
-            spread = variances + (scatter * size) ** 2
-            precision = (1 / spread).sum(1) + 1 / size**2
-            gain = (estimates / spread).sum(1).square() / precision - (precision * size**2).log()
-            shared.append(log_normal(spread).sum(1) + 0.5 * gain)
+        unshared += [wide.sum(1), null.sum(1) + one]
+    shared = [
+        log_shared(size, scatter).logaddexp(log_shared(-size, scatter)) - np.log(2)
+        for size in _SHARED_SIZES
+        for scatter in _SHARED_SCATTERS
+    ]
     likelihoods = torch.stack([*unshared, *shared], 1).softmax(1)
-    is_shared = torch.arange(likelihoods.shape[1]) >= len(unshared)
-    kinds, posterior = torch.ones_like(is_shared, dtype=likelihoods.dtype), likelihoods
+    given = torch.tensor([_DOUBTS + n_without] + [_DOUBTS] * (len(unshared) - 1) + [1e-3] * len(shared))
+    kinds = torch.ones_like(given).double()
     for _ in range(_EM_STEPS):
-        posterior = likelihoods * kinds
-        posterior /= posterior.sum(1, True)
-        kinds = weights.double() @ posterior + torch.where(is_shared, 1e-3, _DOUBTS)
-    return posterior[:, is_shared].sum(1).float()
+        kinds = kinds * (1 / (likelihoods @ kinds) @ likelihoods) + given
+    return (likelihoods[:, len(unshared) :] @ kinds[len(unshared) :] / (likelihoods @ kinds)).float()

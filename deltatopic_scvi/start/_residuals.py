@@ -3,6 +3,7 @@
 import torch
 
 from ._algebra import orthonormal, with_constant
+from ._interactions import Interactions
 from ._spectrum import Spectrum
 from ._standardised import Standardised
 from ._topics import Topics, as_activity
@@ -20,8 +21,8 @@ _MOST_PROGRAMS, _SAME_PROGRAM = 8, 0.3
 class Residuals:
     """The standardised counts, less every axis above the noise, the topics, and what depth does."""
 
-    def __init__(self, spectrum: Spectrum, topics: Topics) -> None:
-        self._spectrum, matrix = spectrum, spectrum.matrix
+    def __init__(self, spectrum: Spectrum, topics: Topics, interactions: Interactions) -> None:
+        self._spectrum, self._interactions, matrix = spectrum, interactions, spectrum.matrix
         known = torch.cat([spectrum.above_noise / matrix.weights, topics.mixtures()], 1)
         self._known = {
             part: orthonormal(part.residual(with_constant(known) * part.weights))
@@ -41,9 +42,17 @@ class Residuals:
         noise = (self._variances[matrix] @ directions.square() + 1e-12).sqrt()
         return self._left(matrix, matrix.times(directions)) / noise
 
+    def _within_batches(self, matrix: Standardised, scores: torch.Tensor) -> torch.Tensor:
+        """Less what a batch does to each type, and in the same units."""
+        weights, interactions = matrix.weights, self._interactions
+        effects = interactions.effects(scores / weights, weights[:, 0].square())
+        return (scores - weights * effects) / (1 - interactions.chance).sqrt()
+
     def _coherence(self, directions: torch.Tensor, rows: slice) -> torch.Tensor:
         """What each direction's genes share, or 0 if it is too little. It must show with and without a logarithm."""
-        scores = torch.stack([self._scores(matrix, directions)[rows] for matrix in self._known])
+        scores = torch.stack(
+            [self._within_batches(matrix, self._scores(matrix, directions))[rows] for matrix in self._known]
+        )
         shared = scores.square().mean(1).amin(0) - 1
         return shared * (shared > max(_LEAST_COHERENCE, _COHERENCE_DEVIATIONS * (2 / scores.shape[1]) ** 0.5))
 

@@ -7,9 +7,10 @@ import torch
 
 from ..data import Minibatch
 from ..module import TopicModule
-from ._algebra import with_constant
+from ._algebra import principal, with_constant
 from ._batches import across_batches
 from ._clusters import members
+from ._interactions import Interactions, free_of_batches
 from ._joint import JointSpectrum, damping
 from ._parameters import start_branches, start_decoders, start_head
 from ._residuals import Residuals
@@ -85,8 +86,25 @@ def start_at(
 
 def _axes(module: TopicModule, sample: Minibatch, spectrum: Spectrum, limit: int) -> Axes:
     """The strongest axes. Where those left out are many and nearly as strong, they help to place the types."""
-    axes = spectrum.strongest(spectrum.n_real if spectrum.goes_on_after(limit) else limit)
-    return fewer_axes(_across_batches(module, sample, spectrum, axes), limit)
+    n_axes = spectrum.n_real if spectrum.goes_on_after(limit) else limit
+    return fewer_axes(
+        _across_batches(module, sample, spectrum, _strongest(module, sample, spectrum, n_axes)), limit
+    )
+
+
+def _strongest(module: TopicModule, sample: Minibatch, spectrum: Spectrum, limit: int) -> Axes:
+    """Of the axes that are not one type's differences between batches."""
+    if module.n_batches > 1 and spectrum.n_real:
+        axes = spectrum.strongest(spectrum.n_real)
+        moved = _across_batches(module, sample, spectrum, axes)
+        free = free_of_batches(
+            moved, axes.scores, sample.batch, module.spec.batch_conditions, spectrum.matrix
+        )
+        if free.shape[1] < len(free):
+            return axes.rotated(
+                free @ principal(axes.scores @ free * axes.weights.sqrt()[:, None])[1][:, :limit]
+            )
+    return spectrum.strongest(limit)
 
 
 def _across_batches(module: TopicModule, sample: Minibatch, spectrum: Spectrum, axes: Axes) -> Axes:
@@ -115,13 +133,14 @@ def _seeded_topics(
         raise ValueError(
             f"The seeds take all {limit} topics, and no cell type of this data fits one of them. Leave out `n_topics`."
         )
-    residuals = Residuals(spectrum, topics)
+    interactions = Interactions(topics.types.argmax(1), sample.batch, module.spec.batch_conditions)
+    residuals = Residuals(spectrum, topics, interactions)
     for seed in sorted(set(range(n_seeds)) - set(matched)):
         direction = torch.zeros_like(spectrum.loadings[:, :1])
         direction[: len(seeds) * len(main.design), 0] = seeds[:, seed].repeat(len(main.design))
         if residuals.supports(direction):
             matched[seed], topics = len(topics), residuals.add(topics, direction)
-            residuals = Residuals(spectrum, topics)
+            residuals = Residuals(spectrum, topics, interactions)
     topics = residuals.add(topics, residuals.search(room))
     column_of, free = {topic: seed for seed, topic in matched.items()}, iter(range(n_seeds, limit))
     return topics, [column_of[topic] if topic in column_of else next(free) for topic in range(len(topics))]

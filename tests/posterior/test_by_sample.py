@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+import deltatopic_scvi as dt
 from deltatopic_scvi.posterior._by_sample import share_probability
 from tests import small
 from tests.posterior.donors import score, simulate
@@ -13,12 +14,17 @@ def model():
     return small.train(small.build(adata, setup={"batch_key": "donor"}, n_topics=7), max_epochs=20)
 
 
-# A change in ρ of a gene with few unspliced counts can pass for δ in every sample alike.
-@pytest.mark.parametrize(("component", "limit"), [("rho", 0.06), ("delta", 0.1)])
-def test_one_donors_effects_are_not_called_and_shared_ones_are(model, component, limit):
+@pytest.mark.parametrize("component", ["rho", "delta"])
+def test_one_donors_effects_are_not_called_and_shared_ones_are(model, component):
     pooled, replicated = (score(model, component, sample_key=key) for key in (None, "donor"))
-    assert replicated["false"] <= limit < 0.15 < pooled["false"]
+    assert replicated["false"] <= 0.06 < 0.15 < pooled["false"]
     assert replicated["power"] > 0.85
+
+
+def test_a_type_that_is_split_by_donor_gets_few_false_calls():
+    model = small.train(small.build(simulate(4, 0), dt.BALSAM, n_topics=None), max_epochs=20)
+    assert model.n_topics > 8
+    assert score(model, "beta", sample_key="donor")["false"] <= 0.06
 
 
 def test_the_table_counts_the_samples(model):
@@ -40,7 +46,9 @@ def test_the_probabilities_are_calibrated_on_normal_estimates():
     rng = np.random.default_rng(0)
     shared, sd = rng.random(3000) < 0.6, rng.uniform(0.2, 0.8, (3000, 4))
     present = shared[:, None] | (rng.integers(4, size=(3000, 1)) == np.arange(4))
-    estimates = rng.normal(size=(3000, 1)) * present + rng.normal(0, sd)
-    chances = share_probability(torch.tensor(estimates), torch.tensor(sd**2), torch.ones(3000)).numpy()
+    effects = rng.normal(size=(3000, 1))
+    effects[np.abs(effects) < 0.2] = 0  # too small to count as any
+    shared, estimates = shared & (effects[:, 0] != 0), effects * present + rng.normal(0, sd)
+    chances = share_probability(torch.tensor(estimates), torch.tensor(sd**2)).numpy()
     for part in (chances < 0.4, chances > 0.8):
         assert shared[part].mean() == pytest.approx(chances[part].mean(), abs=0.07)
