@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..data import Cells, Minibatch, Rows
-from ..kernels import add_to_pools
+from ..kernels import add_to_pools, log_rates
 from ..module import TopicModule
 from ..nn import SparseDecoder
 from ..start import k_means
@@ -20,6 +20,7 @@ _FOLDS = 6
 _LEAST_POOLS, _POOLS_A_TOPIC = 384, 4
 _CELLS_TO_PLACE_POOLS, _STEPS_TO_PLACE_POOLS = 4096, 2
 _PAIRS_OF_DRAWS = 4
+_FLOATS_AT_ONCE = 2**20
 
 
 @dataclass
@@ -90,7 +91,7 @@ def cross_fit(module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: R
             )
             expected = _expected(design, trained, bias, by_batch, genes)
             by_layer[layer] = Pools(
-                genes, observed[:, genes][used].T, expected, design, sizes, trained[genes]
+                genes, observed.index_select(1, genes)[used].T, expected, design, sizes, trained[genes]
             )
         by_fold.append(by_layer)
     topics = designs[sum(totals) > 0][:, :, : module.n_topics]
@@ -158,5 +159,13 @@ def _expected(
     genes: torch.Tensor,
 ) -> torch.Tensor:
     """Some genes x pools: the counts that the trained model expects, with each batch's frequencies summing to 1."""
-    by_topics, by_bias = (design @ trained.T).softmax(1), bias.softmax(1)
-    return (by_topics[:, genes] * (by_batch / (by_topics @ by_bias.T + 1e-30) @ by_bias[:, genes])).T
+    by_bias = bias.softmax(1)
+    step = max(_FLOATS_AT_ONCE // max(len(design), 1), 1)
+
+    def rates(loadings: torch.Tensor) -> torch.Tensor:
+        return log_rates(loadings, design, design.new_zeros(()), None).exp_()
+
+    sums = sum(
+        part @ rates(own) for part, own in zip(by_bias.split(step, 1), trained.split(step), strict=True)
+    )
+    return rates(trained[genes]).mul_(by_bias[:, genes].T @ (by_batch.T / (sums + 1e-30)))
