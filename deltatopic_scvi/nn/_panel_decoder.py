@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from pyro.distributions import Distribution, GammaPoisson
 from torch import nn
+from torch.nn.functional import one_hot
 
 from ..data import Minibatch
-from ..kernels import log_rates
+from ..kernels import SparseCounts, log_rates
 from ._decoder import Estimates, Weights
 from ._sparse_decoder import SparseDecoder
 from ._spec import Modality, Spec
@@ -27,6 +28,9 @@ _TECHNICAL_QUANTILE = 0.25
 """The quieter antibodies show the assay's noise, and what others vary beyond it is for the topics to explain. Left
 free, CD8's dispersion grows until CD4 and CD8 T cells can share a topic."""
 _STEPS, _LARGEST_STEP = 4, 1.5
+_LEAST_DETECTED = 0.5
+"""In a sparser panel most of the noise is from counting, as in RNA."""
+_LEAST_CELLS = 10
 
 
 class PanelDecoder(SparseDecoder):
@@ -42,6 +46,17 @@ class PanelDecoder(SparseDecoder):
         super().__init__(modality, spec, columns)
         self.log_dispersions = nn.Parameter(torch.zeros(self.n_features))
         self.floors = nn.Parameter(torch.zeros(self.n_features))
+
+    @staticmethod
+    def is_deep(counts: SparseCounts) -> bool:
+        """Whether the cells that have a panel have counts of most of it."""
+        return len(counts.values) >= _LEAST_DETECTED * int((counts.totals > 0).sum()) * counts.n_genes
+
+    @staticmethod
+    def measured(counts: torch.Tensor, batch: torch.Tensor) -> torch.Tensor:
+        """Batches x proteins, from dense counts. Joined studies have zeros for what a panel lacked."""
+        batches = one_hot(batch, int(batch.max()) + 1).to(counts)
+        return (batches.T @ counts > 0) | (batches.sum(0) < _LEAST_CELLS)[:, None]
 
     def _dispersions(self) -> torch.Tensor:
         own = self.log_dispersions.clamp(*_LOG_DISPERSIONS)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from ..data import Minibatch
-from ..nn import PANEL, Modality
+from ..nn import PANEL, Modality, PanelDecoder
 from ._algebra import least_squares, principal, spread_rows
-from ._panel import PanelSpectrum, is_deep
+from ._panel import PanelSpectrum
 from ._spectrum import Axes, Basis, Spectrum
 from ._standardised import Standardised
 
@@ -96,7 +96,7 @@ def _own_spectrum(
     """Of one modality, in the cells that have it."""
     own = _only(cells, part)
     own = own if seen.all() else own.take(np.flatnonzero(seen.cpu().numpy()))
-    if part.likelihood == PANEL and all(map(is_deep, own.counts.values())):
+    if part.likelihood == PANEL and all(map(PanelDecoder.is_deep, own.counts.values())):
         return PanelSpectrum(own, nuisance[seen], generator)
     return Spectrum(own, nuisance[seen], limit, generator, damping(part, len(own)))
 

@@ -7,25 +7,17 @@ noise is measured: it is the scatter among the cells that have the protein, and 
 import torch
 
 from ..data import Minibatch
-from ..kernels import SparseCounts
+from ..nn import PanelDecoder
 from ._algebra import least_squares, principal, spread_rows
-from ._clusters import members
 from ._spectrum import WIDTH_STEP, Axes, Basis
 
-_LEAST_DETECTED = 0.5
-"""In a sparser panel most of the noise is from counting, as in RNA."""
 _OFF_QUANTILE = 0.25
 """At least this share of a cell's antibodies, and of an antibody's cells, show only background."""
 _GATE, _GATE_WIDTH = 1.2, 0.2
 """A protein is on beyond this log ratio to its background."""
-_ROUNDS, _LEAST_CELLS = 3, 10
+_ROUNDS = 3
 _LEAST_VARIANCE = 1.5
 """Of an axis that may add to another modality's, in units of the noise."""
-
-
-def is_deep(counts: SparseCounts) -> bool:
-    """Whether the cells that have a panel have counts of most of it."""
-    return len(counts.values) >= _LEAST_DETECTED * int((counts.totals > 0).sum()) * counts.n_genes
 
 
 class PanelSpectrum:
@@ -34,7 +26,8 @@ class PanelSpectrum:
     def __init__(self, cells: Minibatch, nuisance: torch.Tensor, generator: torch.Generator) -> None:
         ((self._layer, counts),) = cells.counts.items()
         dense = counts.to_dense()
-        self._kept = _in_every_batch(dense, cells.batch)
+        everywhere = PanelDecoder.measured(dense, cells.batch).all(0)
+        self._kept = everywhere | ~everywhere.any()
         dense = dense[:, self._kept]
         levels, is_on = _without_background(dense.log1p())
         states = torch.cat([is_on, nuisance], 1)
@@ -75,13 +68,6 @@ class PanelSpectrum:
                 spread_rows(table - table.mean(0), self._kept)[:, :width], self._spread[:width]
             )
         }
-
-
-def _in_every_batch(counts: torch.Tensor, batch: torch.Tensor) -> torch.Tensor:
-    """Which proteins have counts in every batch, if any do. Joined studies have zeros for what a panel lacked."""
-    batches = members(batch, int(batch.max()) + 1, counts)
-    kept = (batches.T @ counts > 0)[batches.sum(0) >= _LEAST_CELLS].all(0)
-    return kept | ~kept.any()
 
 
 def _mean_where(values: torch.Tensor, weights: torch.Tensor, axis: int) -> torch.Tensor:

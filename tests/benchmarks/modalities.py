@@ -93,7 +93,7 @@ def lsi(counts):
     return points / np.linalg.norm(points, axis=1, keepdims=True)
 
 
-def snare(cap):
+def snare(options):
     rna, atac, hidden = read("snare_cortex", "atac", 0.2)
     labels, rows = rna.obs["cell_class"].to_numpy(str), {}
 
@@ -118,23 +118,23 @@ def snare(cap):
     model, spent = fit(joined(rna=rna[~hidden], atac=atac[~hidden]))
     both, chromatin = map(model.get_latent_representation, (joined(rna=rna, atac=atac), atac[hidden]))
     rows["ours, both, 80% of nuclei"] = held_out(both, chromatin) | spent
-    result = cached("snare-multivi", cap, peers.multivi, rna, atac, hidden)
+    result = cached("snare-multivi", options.cap, peers.multivi, rna, atac, hidden)
     rows["MultiVI, 80% of nuclei"] = held_out(result["both"], result["chromatin"]) | cost(result)
     views = {"rna": peers.log_normalised(rna.X), "atac": peers.log_normalised(atac.X)}
-    result = cached("snare-mofa", cap, peers.mofa, views)
+    result = cached("snare-mofa", options.cap, peers.mofa, views)
     rows["MOFA+"] = {"both": f1(result["both"], labels)} | cost(result)
     return pd.DataFrame.from_dict(rows, "index")
 
 
-def cite(cap):
+def cite(options):
     rna, protein, hidden = read("cite_pbmc", "protein", 0.3)
     truth = centred_logs(protein.X.toarray())
     model, spent = fit(joined(rna=rna, protein=protein[~hidden]))
     depth = float(np.median(np.ravel(protein.X[~hidden].sum(1))))
     ours = model.get_normalized_expression(rna[hidden], modality="protein", library_size=depth)
-    totalvi = cached("cite-totalvi", cap, peers.totalvi, rna, protein, hidden)
+    totalvi = cached("cite-totalvi", options.cap, peers.totalvi, rna, protein, hidden)
     views = {"rna": peers.log_normalised(rna.X), "protein": np.where(hidden[:, None], np.nan, truth)}
-    mofa = cached("cite-mofa", cap, peers.mofa, views)
+    mofa = cached("cite-mofa", options.cap, peers.mofa, views)
     results = {
         "ours": (centred_logs(ours.to_numpy()), spent),
         "totalVI": (centred_logs(totalvi["predicted"]), totalvi),
@@ -159,21 +159,34 @@ def calls(_):
     return table.assign(false=table["false"] / table["calls"])
 
 
-def scale(_, n_cells=100_000, n_peaks=200_000, n_open=5000, n_types=12):
-    """Each cell has one open peak in each of `n_open` stretches of the genome. Run it alone, on two cores."""
-    rng, width = np.random.default_rng(0), n_peaks // n_open
+def open_peaks(label, n_peaks, n_open):
+    """Cells x `n_open`: each cell has one open peak in each of so many stretches of the genome."""
+    rng, width, n_types = np.random.default_rng(0), n_peaks // n_open, label.max() + 1
     odds = rng.lognormal(0, 1, n_peaks) * np.exp(1.5 * (rng.random((n_types, n_peaks)) < 0.03))
     odds = odds.reshape(n_types, n_open, width).cumsum(2)
     quantiles = (odds[..., None] / odds[:, :, -1:, None] < (np.arange(256) + 0.5) / 256).sum(
         2, dtype=np.uint8
     )
-    label, stretches = rng.integers(n_types, size=n_cells), np.arange(n_open)
-    peaks = np.empty((n_cells, n_open), np.int32)
+    peaks, stretches = np.empty((len(label), n_open), np.int32), np.arange(n_open)
     for cell, kind in enumerate(label):
         peaks[cell] = stretches * width + quantiles[kind, stretches, rng.integers(256, size=n_open)]
-    offsets = np.arange(n_cells + 1, dtype=np.int32) * n_open
-    counts = sparse.csr_matrix((np.ones(peaks.size, np.float32), peaks.ravel(), offsets), (n_cells, n_peaks))
-    adata = anndata.AnnData(counts)
+    return peaks
+
+
+def atlas_of_peaks(n_cells, n_peaks=200_000, n_open=5000, n_types=12):
+    label = np.random.default_rng(1).integers(n_types, size=n_cells)
+    path = CACHE.with_name("deltatopic-benchmarks") / f"peaks_{n_cells}x{n_peaks}x{n_open}.npy"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        np.save(path, open_peaks(label, n_peaks, n_open))
+    peaks, offsets = np.load(path).ravel(), np.arange(n_cells + 1, dtype=np.int32) * n_open
+    counts = sparse.csr_matrix((np.ones(len(peaks), np.float32), peaks, offsets), (n_cells, n_peaks))
+    return anndata.AnnData(counts), label
+
+
+def scale(options):
+    """Run it alone, on two cores."""
+    adata, label = atlas_of_peaks(options.cells)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before, start = gigabytes("VmRSS"), time.perf_counter()
     model, spent = fit(adata)
@@ -186,11 +199,12 @@ def main():
     parts = {part.__name__: part for part in (snare, cite, calls, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cap", type=int, default=180, help="CPU seconds for each fit of a peer")
+    parser.add_argument("--cells", type=int, default=100_000, help="for `scale`")
     parser.add_argument("parts", nargs="*", default=["snare", "cite", "calls"])
     options = parser.parse_args()
     fit(simulate())  # loads the compiled kernels
     for name in options.parts:
-        print(name, parts[name](options.cap).round(3).to_string(na_rep=""), sep="\n", flush=True)
+        print(name, parts[name](options).round(3).to_string(na_rep=""), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
