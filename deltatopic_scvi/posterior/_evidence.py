@@ -14,6 +14,11 @@ _CURVATURES, _STEPS_A_CURVATURE = 2, 2
 _LARGEST_STEP = 1.5
 _LARGEST_SQUARE = 30.0
 """Of one pool's standardised residual, where the noise that all genes share is measured."""
+_LARGEST_DISPERSION = 2.0
+"""Noise beyond it is bursts in a few cells, such as a platelet stuck to another cell, and grows with the mean, not
+its square. As a dispersion, it would make even a hundredfold rise in a rare topic look like chance."""
+_LEAST_BURSTS = 5.0
+"""A gene whose molecules lie in effectively fewer pools keeps its whole dispersion, or one cell could make a call."""
 _FLOATS_OF_CURVATURES, _FLOATS_OF_PRODUCTS, _GENES_IN_CACHE = 2**24, 2**20, 1024
 
 
@@ -60,10 +65,10 @@ def _regress(pools: Pools, is_type: torch.Tensor, factor: torch.Tensor) -> tuple
     typical = trained[:, is_type].quantile(0.5, 1, True) * is_type
     ridge = 1 / ((trained - typical) / _RIDGE_REACH).square().clamp_min(_RIDGE_VARIANCE)
     level, means, freedom = trained, pools.expected, 1.0
+    scattered = observed.sum(1, True).square() > _LEAST_BURSTS * observed.square().sum(1, True)
+    largest = torch.where(scattered, _LARGEST_DISPERSION, torch.inf)
     for turn in range(_CURVATURES + 1):
-        weights = 1 / (
-            factor + _own_dispersion(observed, means, pools.sizes, factor, freedom) * means / pools.sizes
-        )
+        weights = 1 / _variance_over_mean(observed, means, pools.sizes, factor, freedom, largest)
         if turn != _CURVATURES - 1:  # between these, the first serves well enough
             root = factors(_curvature(weights * means, design, ridge), design.shape[1])
         for _ in range(_STEPS_A_CURVATURE if turn < _CURVATURES else 1):
@@ -79,13 +84,22 @@ def _regress(pools: Pools, is_type: torch.Tensor, factor: torch.Tensor) -> tuple
     )
 
 
-def _own_dispersion(
-    observed: torch.Tensor, means: torch.Tensor, sizes: torch.Tensor, factor: torch.Tensor, freedom: float
+def _variance_over_mean(
+    observed: torch.Tensor,
+    means: torch.Tensor,
+    sizes: torch.Tensor,
+    factor: torch.Tensor,
+    freedom: float,
+    largest: torch.Tensor,
 ) -> torch.Tensor:
-    """Each gene's negative binomial dispersion, from the pools' squared residuals."""
-    weights = 1 / (1 + means)
-    excess = (weights * (freedom * (observed - means).square() - factor * means)).sum(1, True)
-    return (excess / ((weights * means.square() / sizes).sum(1, True) + 1e-12)).relu()
+    """Genes x pools, from the squared residuals: each gene's dispersion up to `largest`, and the rest as bursts."""
+    weights, per_cell = 1 / (1 + means), means / sizes
+    excess = (weights * (freedom * (observed - means).square() - factor * means)).sum(1, True).relu()
+    weights *= means
+    squares = (weights * per_cell).sum(1, True)
+    dispersion = (excess / (squares + 1e-12)).minimum(largest)
+    bursts = (excess - dispersion * squares).relu() / (weights.sum(1, True) + 1e-12)
+    return torch.addcmul(factor + bursts, dispersion, per_cell)
 
 
 def _curvature(weights: torch.Tensor, design: torch.Tensor, ridge: torch.Tensor) -> torch.Tensor:

@@ -126,3 +126,4 @@ def test_interferon_is_a_topic_of_its_own():
     assert scores["known_genes"] >= 35
     assert scores["identity"] > 0.79
     assert scores["diversity"] > 0.83
+    assert model.get_top_genes(3).eq("PPBP").any(axis=None)  # the platelets' marker, which comes in bursts
