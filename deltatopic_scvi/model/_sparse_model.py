@@ -163,6 +163,8 @@ class SparseTopicModel(TopicModel):
     ) -> pd.DataFrame:
         """The genes with the largest loadings. Take genes to publish from `get_gene_table`, which has an error rate.
 
+        A δ counts only if the topic's cells have ten molecules of the gene in each layer.
+
         Parameters
         ----------
         component, modality
@@ -178,7 +180,10 @@ class SparseTopicModel(TopicModel):
         """
         if isinstance(component, int | Integral):
             n_genes, component = int(component), None
-        return top_genes(self.get_loadings(component, modality=modality), n_genes, direction)
+        return top_genes(self._rankable_loadings(component, modality), n_genes, direction)
+
+    def _rankable_loadings(self, component: str | None, modality: str | None) -> pd.DataFrame:
+        return self.get_loadings(component, modality=modality)
 
     def get_gene_table(
         self,

@@ -24,6 +24,7 @@ from ..posterior import (
     topic_rates,
     trusted_genes,
 )
+from ..stats import FEWEST_IN_TOPIC
 from ._sparse_model import SparseTopicModel
 
 _SMALLEST_FREQUENCY = 1e-15
@@ -128,6 +129,21 @@ class VelocityModel(SparseTopicModel):
         }
         return pd.DataFrame(columns | {"trusted": trusted_genes(dynamics)}, self.genes)
 
+    def _molecules(self) -> dict[str, torch.Tensor]:
+        """Genes x topics, for each layer: the molecules in the topic's cells."""
+        counts = self._results().counts
+        return {
+            layer: (counts[layer].mean * counts[layer].n_cells).round().long()
+            for layer in (SPLICED, UNSPLICED)
+        }
+
+    def _rankable_loadings(self, component: str | None, modality: str | None) -> pd.DataFrame:
+        loadings = super()._rankable_loadings(component, modality)
+        if component != "delta" or self._results().dynamics is None:
+            return loadings
+        scarcer = torch.minimum(*self._molecules().values()).float()
+        return loadings.where(self._table(scarcer, modality) >= FEWEST_IN_TOPIC, 0)
+
     @wraps(SparseTopicModel.get_gene_table, assigned=())
     def get_gene_table(self, component: str | None = None, fdr: float = 0.05, **options: Any) -> pd.DataFrame:
         """The genes that each topic changes, with the false discovery rate held over the whole table.
@@ -158,10 +174,9 @@ class VelocityModel(SparseTopicModel):
             return table
         genes, columns = self.genes.get_indexer(table["gene"]), self.module.columns.cpu().numpy()
         topics = pd.Index(self.topics)[columns].get_indexer(table["topic"])
-        molecules = {}
-        for layer in (SPLICED, UNSPLICED):
-            sums = results.counts[layer].mean * results.counts[layer].n_cells
-            molecules[f"{layer}_molecules"] = sums.round().long().numpy()[genes, topics]
+        molecules = {
+            f"{layer}_molecules": sums.numpy()[genes, topics] for layer, sums in self._molecules().items()
+        }
         rate, sd = (values[genes, topics] for values in topic_rates(results.dynamics))
         kind = explain_delta(table["effect"].to_numpy(), rate, sd, np.minimum(*molecules.values()))
         table = table.assign(**molecules, rate=rate, rate_sd=sd, kind=kind)

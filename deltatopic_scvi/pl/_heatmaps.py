@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import PowerNorm
 from matplotlib.patches import Rectangle
+from scipy import sparse
 
 from .. import stats, tl
 from .._checks import require_choice
@@ -21,10 +22,12 @@ from .._inputs import (
     as_loadings,
     as_proportions,
     pick_topics,
+    pooled_counts,
     stored_components,
     topics_with_genes,
     used_topics,
 )
+from .._keys import SPLICED, UNSPLICED
 from ..tl import GeneSets
 from ._axes import OTHER_COLOR, plain_all
 from ._grid import along_diagonal, grid_axes, heatmap, signed_scale
@@ -52,7 +55,8 @@ def top_genes(
         An annotated AnnData, a genes x topics DataFrame, or such DataFrames by component, as in
         `{"delta": ..., "rho": ..., "beta": ...}`. A gene that a component lacks is grey there.
     component
-        The component that picks the genes and is drawn first. By default the first one.
+        The component that picks the genes and is drawn first. By default the first one. With an AnnData, a δ
+        counts only if the topic's cells have ten molecules of the gene in each layer.
     n_genes
         Genes per topic; by default up to 10, and about 64 in all. A gene is drawn once, and a zero never.
     direction
@@ -80,7 +84,14 @@ def top_genes(
     require_choice("component", component, tables)
     tables = {component: tables[component]} | tables
     shown = pick_topics(tables[component].columns, topics, topics_with_genes(tables[component]))
-    genes = _pick_genes(tables[component][shown], n_genes, direction)
+    ranked = tables[component][shown]
+    if (
+        component == "delta"
+        and isinstance(loadings, AnnData)
+        and {SPLICED, UNSPLICED} <= set(loadings.layers)
+    ):
+        ranked = ranked.where(_scarcer_molecules(loadings, shown) >= stats.FEWEST_IN_TOPIC, 0)
+    genes = _pick_genes(ranked, n_genes, direction)
 
     blocks, colors = [], []
     for table in tables.values():
@@ -103,6 +114,14 @@ def top_genes(
     titles.tick_params(length=0)
     vmax = vmax or np.quantile(values.abs().max(axis=1), 0.9, method="higher")
     return heatmap(ax, values, signed_scale(values, vmax), "Loading")
+
+
+def _scarcer_molecules(adata: AnnData, topics: Sequence[str]) -> pd.DataFrame:
+    """Genes x topics: the fewer of the spliced and the unspliced molecules in each topic's cells."""
+    theta = as_proportions(adata, keep_empty=True)[topics]
+    members = sparse.csr_matrix(theta >= theta.max() / 2, dtype=float)
+    molecules = np.minimum(*(pooled_counts(adata, layer, members) for layer in (SPLICED, UNSPLICED)))
+    return as_loadings(pd.DataFrame(molecules, adata.var_names, topics))
 
 
 def _pick_genes(table: pd.DataFrame, n_genes: int | None, direction: str) -> list[str]:

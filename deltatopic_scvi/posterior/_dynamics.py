@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..stats import FEWEST_MOLECULES, state_weights
+from ..stats import FEWEST_IN_TOPIC, FEWEST_MOLECULES, state_weights
 from ._results import Dynamics
 
 SCALES = {"sqrt": (0.5, 0.5), "linear": (1.0, 0.0), "log": (1.0, 1.0)}
@@ -12,7 +12,6 @@ SCALES = {"sqrt": (0.5, 0.5), "linear": (1.0, 0.0), "log": (1.0, 1.0)}
 
 FEW_MOLECULES = "few molecules"
 
-_FEWEST_IN_TOPIC = 10  # a ratio of fewer is off by a third or more
 _OFF, _ON = 0.02, 0.1  # shares of a gene's peak, between which its reads cease to be taken for background
 _SURE = 2.0  # standard errors
 _SLOWEST_SWITCH = 0.1  # a change of 10% per mRNA lifetime
@@ -59,7 +58,7 @@ def explain_delta(
     switching = explained >= np.maximum(_SURE * sd, _SLOWEST_SWITCH)
     unexplained = explained + _SURE * sd < np.abs(delta) / 2
     return np.select(
-        [molecules < _FEWEST_IN_TOPIC, switching & (delta < 0), switching, unexplained],
+        [molecules < FEWEST_IN_TOPIC, switching & (delta < 0), switching, unexplained],
         [FEW_MOLECULES, "switching on", "switching off", "intronic share"],
         "unclear",
     ).astype(object)

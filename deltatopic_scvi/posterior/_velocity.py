@@ -10,6 +10,7 @@ from ..data import Cells, Minibatch
 from ..module import TopicModule
 from ..stats import (
     CELLS_FOR_STATES,
+    SURE_ZSCORE,
     Flow,
     Levels,
     find_states,
@@ -18,12 +19,13 @@ from ..stats import (
     misfit,
     off_line,
     pool_states,
+    state_zscores,
     steady_ratio,
 )
 from ._results import Dynamics
 
-_EVEN_ODDS_ZSCORE = 4.0
-"""The genes' agreement at which a flow is as likely as none. Simulated cells at rest seldom reach it."""
+_RESTING_ZSCORE = 2.0
+"""A state whose flow is less clear has none. Stream plots scale every arrow up, so a faint one would mislead."""
 
 _HALF_SUPPORT_MOLECULES = 100
 """With this many unspliced molecules a gene's ratio at rest is known to 10%, which is about the size of a lead."""
@@ -74,11 +76,13 @@ def _batch_free_counts(module: TopicModule, cells: Minibatch, layer: str) -> spa
 
 def _follow(flow: Flow, spliced: Levels, unspliced: Levels, shares: np.ndarray) -> dict[str, np.ndarray]:
     """The fields of `Dynamics` that come from the flow."""
-    smoother, slopes, _ = flow.geometry
+    smoother, slopes = flow.geometry.smoother, flow.geometry.slopes
     level = smoother @ spliced.mean
     # The spread of the genes' terms is the flow's error, whatever the counts' noise is like.
     mean, covariance = flow.terms.sum(2), flow.terms @ flow.terms.transpose(0, 2, 1)
-    mean *= _kept((mean**2).sum(1), np.trace(covariance, axis1=1, axis2=2))[:, None]
+    zscores = state_zscores(*flow.evidence).clip(_RESTING_ZSCORE)
+    dropped = mean * (_RESTING_ZSCORE / zscores[:, None]) ** 4
+    mean, covariance = mean - dropped, covariance + dropped[:, :, None] * dropped[:, None]
     along, gradients = np.einsum("md,mdj->mj", mean, slopes), slopes @ spliced.mean
     velocity = along @ spliced.mean
     counting = along**2 @ spliced.noise((spliced.mean + level) / 2)
@@ -87,7 +91,7 @@ def _follow(flow: Flow, spliced: Levels, unspliced: Levels, shares: np.ndarray) 
     velocity *= _kept(np.square(velocity**2), variance**2)
 
     information, agreement = _own_evidence(velocity, spliced, unspliced, shares, smoother)
-    probability = expit(flow.zscore - _EVEN_ODDS_ZSCORE)
+    probability = expit(flow.zscore - SURE_ZSCORE)
     support = probability * _kept(information, 1) * _kept(unspliced.molecules(), _HALF_SUPPORT_MOLECULES)
     # What was shrunk away may be real, so it counts towards the error.
     error = probability * (variance + ((1 - support) * velocity) ** 2)

@@ -1,16 +1,29 @@
 """Statistics on plain arrays, which models and analyses share."""
 
 from ._alignment import STABLE, Fits
-from ._flow import FEWEST_MOLECULES, Flow, fit_flow, line_basis, misfit, off_line, steady_ratio
+from ._flow import (
+    FEWEST_MOLECULES,
+    SURE_ZSCORE,
+    Flow,
+    fit_flow,
+    line_basis,
+    misfit,
+    off_line,
+    state_zscores,
+    steady_ratio,
+    zscores,
+)
 from ._intervals import outside_interval
 from ._noise import differential_noise, dispersion_trend
-from ._ranking import q_values, top_genes
+from ._ranking import FEWEST_IN_TOPIC, q_values, top_genes
 from ._states import CELLS_FOR_STATES, Levels, find_states, pool_states, state_weights
 
 __all__ = [
     "CELLS_FOR_STATES",
+    "FEWEST_IN_TOPIC",
     "FEWEST_MOLECULES",
     "STABLE",
+    "SURE_ZSCORE",
     "Fits",
     "Flow",
     "Levels",
@@ -25,6 +38,8 @@ __all__ = [
     "pool_states",
     "q_values",
     "state_weights",
+    "state_zscores",
     "steady_ratio",
     "top_genes",
+    "zscores",
 ]

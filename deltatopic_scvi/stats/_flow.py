@@ -17,6 +17,9 @@ from ._states import Array, Levels
 FEWEST_MOLECULES = 20
 """In each layer, for a gene to have a say."""
 
+SURE_ZSCORE = 4.0
+"""Of the genes' agreement on a flow. Simulated cells at rest seldom reach it."""
+
 _FEWEST_STATES = 5
 _MAX_GENES = 750  # the clearest; more cost time and add little
 _CLEAR_CHANGE = 0.3  # a gene's variance between states, over that of its noise
@@ -27,7 +30,7 @@ _N_COMPONENTS, _N_NEIGHBOURS, _N_DIRECTIONS = 20, 4, 4
 _RIDGE = 0.1  # of the slopes, as a share of the widest direction's variance
 _SMOOTHING_STEPS = 4
 _SPEED_SD = 0.2  # per mRNA lifetime, in units of the data's radius
-_LIFETIME_SD, _LIFETIME_ROUNDS = 0.7, 2
+_LIFETIME_SD = 0.7
 _DEPTH_SD = 0.1  # of what a state's ratio of the two layers shares between all genes
 
 
@@ -38,6 +41,8 @@ class Geometry(NamedTuple):
     """States x states: each row averages a neighbourhood."""
     slopes: Array
     """States x directions x states: from any value in the states to its slope along each direction."""
+    others_slopes: Array
+    """The same from the other states alone."""
     prior: Array
     """The covariance of the flow over states and directions: neighbours move alike."""
 
@@ -48,12 +53,11 @@ class Flow(NamedTuple):
     geometry: Geometry
     genes: NDArray[np.integer]
     terms: Array
-    """The best estimate, with each gene's own mRNA lifetime."""
+    """What each gene adds to the best estimate."""
     evidence: tuple[Array, Array]
-    """For tests, from the regression of each layer on the other.
+    """For tests, from the regression of each layer on the other. The spread of these terms is the flow's error.
 
-    A gene's quirks in one layer bias the regression on that layer, so only what both find counts. All genes have one
-    lifetime here, since fitted ones would favour the genes that agree.
+    A gene's quirks in one layer bias the regression on that layer, so only what both find counts.
     """
     zscore: float
     """How well the genes agree that there is a flow at all, in the weaker regression."""
@@ -71,11 +75,25 @@ def fit_flow(spliced: Levels, unspliced: Levels, sizes: NDArray[np.integer]) -> 
     spliced, unspliced = spliced.of_genes(genes), unspliced.of_genes(genes)
     forward = _Regression(unspliced, spliced, shares, geometry)
     reverse = _Regression(spliced, unspliced, shares, geometry)
-    terms, lags = forward.terms(), reverse.terms()
-    zscore, best = min(forward.agreement(terms), reverse.agreement(lags)), terms
-    for _ in range(_LIFETIME_ROUNDS):
-        best = forward.terms(forward.lifetimes(best))
-    return Flow(geometry, genes, best, (terms, -lags), zscore)
+    zscore = min(forward.agreement(), reverse.agreement())
+    evidence = forward.terms, -reverse.terms
+    if zscore > SURE_ZSCORE:
+        # A flow that is still in doubt would give long lifetimes to the genes that happen to bear it out.
+        is_sure = state_zscores(forward.centred_terms(), -reverse.centred_terms()) > SURE_ZSCORE
+        for regression in (forward, reverse):
+            regression.fit(regression.lifetimes(is_sure))
+        evidence = forward.centred_terms(), -reverse.centred_terms()
+    return Flow(geometry, genes, forward.terms, evidence, zscore)
+
+
+def state_zscores(*evidence: Array) -> Array:
+    """How clearly the weaker of the two regressions finds the first one's flow in each state."""
+    return np.min([zscores(np.einsum("md,mdg->mg", evidence[0].sum(2), terms)) for terms in evidence], 0)
+
+
+def zscores(terms: Array, least: Array | float = 0.0) -> Array:
+    """By how many standard errors the sum of each row of genes' terms exceeds `least`."""
+    return (terms.sum(1) - least) / np.linalg.norm(terms, axis=1).clip(1e-30)
 
 
 def steady_ratio(response: Levels, predictor: Levels, shares: Array) -> Array:
@@ -134,19 +152,31 @@ def _geometry(expression: Array, shares: Array) -> Geometry:
     distances = cdist(places, places, "sqeuclidean")
     reach = np.sqrt(np.partition(distances, _N_NEIGHBOURS, axis=1)[:, _N_NEIGHBOURS].clip(1e-12))
     affinity = np.exp(-distances / np.outer(reach, reach))
-    smoother = affinity * shares / (affinity @ shares)[:, None]
+    smoother, others = (
+        part * shares / (part @ shares)[:, None]
+        for part in (affinity, affinity * (1 - np.eye(len(shares))) + 1e-300)
+    )
 
     offsets = places - (smoother @ places)[:, None]
     weighted = (offsets * smoother[:, :, None]).transpose(0, 2, 1)
     spreads, directions = (part[..., -_N_DIRECTIONS:] for part in np.linalg.eigh(weighted @ offsets))
     spreads, directions = spreads.clip(1e-12)[:, :, None], directions.transpose(0, 2, 1)
-    slopes = directions @ weighted / (spreads + _RIDGE * spreads[:, -1:])
+    ridge = _RIDGE * spreads[:, -1:] * np.eye(_N_DIRECTIONS)
+    slopes, others_slopes = (_slopes(places, weights, directions, ridge) for weights in (smoother, others))
 
     degrees = np.sqrt(affinity.sum(1))
     diffused = np.linalg.matrix_power(affinity / np.outer(degrees, degrees), _SMOOTHING_STEPS // 2)
     diffused = _unit(diffused.T).repeat(_N_DIRECTIONS, axis=1)
     arrows = (directions * np.sqrt(spreads / spreads[:, -1:])).reshape(-1, places.shape[1])
-    return Geometry(smoother, slopes, _SPEED_SD**2 * (diffused.T @ diffused) * (arrows @ arrows.T))
+    prior = _SPEED_SD**2 * (diffused.T @ diffused) * (arrows @ arrows.T)
+    return Geometry(smoother, slopes, others_slopes, prior)
+
+
+def _slopes(places: Array, weights: Array, directions: Array, ridge: Array) -> Array:
+    """States x directions x states: a weighted ridge regression around each state."""
+    offsets = directions @ (places - (weights @ places)[:, None]).transpose(0, 2, 1)
+    weighted = offsets * weights[:, None]
+    return np.linalg.solve(weighted @ offsets.transpose(0, 2, 1) + ridge, weighted)
 
 
 class _Regression:
@@ -154,33 +184,48 @@ class _Regression:
 
     def __init__(self, response: Levels, predictor: Levels, shares: Array, geometry: Geometry) -> None:
         weights, self._residuals, levels, self._basis = _leads(response, predictor, shares, geometry.smoother)
-        self._slopes = geometry.slopes @ levels * weights[:, None]
+        # A slope that shared a state's noise, or a quirk of the response, would agree with the lead in every gene.
+        self._slopes = geometry.others_slopes @ predictor.mean * weights[:, None]
         # A last column per state takes up a change of all genes' ratios alike, such as more nuclear RNA.
         self._depths = (levels * weights)[:, None]
         self._is_flow = np.tile([True] * _N_DIRECTIONS + [False], len(levels))
         self._prior = np.diag(np.full(len(self._is_flow), _DEPTH_SD**2))
         self._prior[np.ix_(self._is_flow, self._is_flow)] = geometry.prior
+        self.fit(1.0)
 
-    def terms(self, lifetimes: Array | float = 1.0) -> Array:
-        """States x directions x genes: each gene's term of the flow's posterior mean."""
+    def fit(self, lifetimes: Array | float) -> None:
+        """Set `terms`, states x directions x genes: each gene's term of the flow's posterior mean."""
         design = np.concatenate([self._slopes * lifetimes, self._depths], 1)
         information = linalg.block_diag(*(design @ design.transpose(0, 2, 1)))
         for part in self._basis:
             taken = (design * part[:, None]).reshape(len(information), -1)
             information -= taken @ taken.T
         covariance = np.linalg.solve(self._prior @ information + np.eye(len(information)), self._prior)
-        scores = (design * self._residuals[:, None]).reshape(len(information), -1)
-        return (covariance[self._is_flow] @ scores).reshape(self._slopes.shape)
+        self._design, self._covariance = design, covariance[self._is_flow]
+        self.terms = self._terms_of(self._residuals)
 
-    def agreement(self, terms: Array) -> float:
+    def centred_terms(self) -> Array:
+        """With the same sum. Genes differ in how much of a flow they can show, and that is no error."""
+        shown = self._terms_of(self._expected(self._design[:, :-1], self.terms.sum(2)))
+        return self.terms - shown + shown.mean(2, keepdims=True)
+
+    def _terms_of(self, residuals: Array) -> Array:
+        scores = (self._design * residuals[:, None]).reshape(-1, residuals.shape[1])
+        return (self._covariance @ scores).reshape(self._slopes.shape)
+
+    def _expected(self, slopes: Array, flow: Array) -> Array:
+        """States x genes: the residuals that a flow gives."""
+        return off_line(np.einsum("mdg,md->mg", slopes, flow), self._basis)
+
+    def agreement(self) -> float:
         """A z-score: without a flow, one gene's term is as likely to oppose another's as to agree with it."""
-        products = np.tensordot(self._slopes * self._residuals[:, None], terms, ((0, 1), (0, 1)))
+        products = np.tensordot(self._slopes * self._residuals[:, None], self.terms, ((0, 1), (0, 1)))
         products = np.triu(products + products.T, 1)
         return float(products.sum() / max(float(np.linalg.norm(products)), 1e-30))
 
-    def lifetimes(self, terms: Array) -> Array:
+    def lifetimes(self, in_states: NDArray[np.bool_]) -> Array:
         """Each gene's lead over the typical gene's, which is its mRNA's relative lifetime: a posterior mean."""
-        expected = off_line(np.einsum("mdg,md->mg", self._slopes, terms.sum(2)), self._basis)
+        expected = self._expected(self._slopes, self.terms.sum(2) * in_states[:, None])
         information, prior = (expected**2).sum(0), _LIFETIME_SD**-2
         lifetimes = (((expected * self._residuals).sum(0) + prior) / (information + prior)).clip(0)
         return lifetimes / np.average(lifetimes, weights=information + 1e-30).clip(1e-6)

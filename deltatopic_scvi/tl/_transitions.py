@@ -10,7 +10,7 @@ from .._genes import is_gene
 from .._inputs import as_proportions, has_counts, used_topics
 from .._keys import SPLICED, TOPICS, UNSPLICED
 from .._pooling import members
-from ..stats import CELLS_FOR_STATES, Flow, Levels, find_states, fit_flow, pool_states
+from ..stats import CELLS_FOR_STATES, Flow, Levels, find_states, fit_flow, pool_states, zscores
 
 _LEAST_FLOW = 0.003
 """Of the smaller topic's cells, per mRNA lifetime. Differences in splicing alone can feign a slower flow."""
@@ -93,19 +93,15 @@ def topic_transitions(
         return table
 
     first, second = first[pairs], second[pairs]
-    terms, reverse_terms = _fluxes(flow, types, shares, first, second)
+    terms, *evidence = _fluxes(flow, types, shares, first, second)
     signs = np.where(terms.sum(1) < 0, -1, 1)[:, None]
-    terms, reverse_terms = signs * terms, signs * reverse_terms
-    zscores, reverse_zscores = (
-        (part.sum(1) - _LEAST_FLOW * smaller[pairs]) / np.linalg.norm(part, axis=1).clip(1e-30)
-        for part in (terms, reverse_terms)
-    )
-    zscores = np.minimum(zscores, reverse_zscores)
+    terms = signs * terms
+    weaker = np.minimum(*(zscores(signs * part, _LEAST_FLOW * smaller[pairs]) for part in evidence))
     backward = pairs[signs[:, 0] < 0]
     table.loc[backward, ["source", "target"]] = table.loc[backward, ["target", "source"]].to_numpy()
-    table.loc[pairs, "flow"], table.loc[pairs, "se"] = terms.sum(1), np.linalg.norm(terms, axis=1)
+    table.loc[pairs, "flow"], table.loc[pairs, "se"] = terms.sum(1), np.linalg.norm(evidence[0], axis=1)
     # Twice the tail, since the data picked the direction.
-    table.loc[pairs, "qvalue"] = stats.false_discovery_control((2 * stats.norm.sf(zscores)).clip(max=1))
+    table.loc[pairs, "qvalue"] = stats.false_discovery_control((2 * stats.norm.sf(weaker)).clip(max=1))
     names = adata.var_names[is_gene(adata.var)][flow.genes].astype(str)
     between, velocities = (types[:, first] * types[:, second]).T * shares, _velocities(flow, spliced)
     # A gene that peaks on the way adds to the flow, but is neither rising nor falling.
@@ -118,13 +114,13 @@ def topic_transitions(
 def _fluxes(
     flow: Flow, types: np.ndarray, shares: np.ndarray, first: np.ndarray, second: np.ndarray
 ) -> list[np.ndarray]:
-    """Pairs x genes, for both regressions: each gene's term of the flow from `first` to `second`.
+    """Pairs x genes, for the estimate and both tests: each gene's term of the flow from `first` to `second`.
 
     That from i to j is θᵢ dθⱼ/dt − θⱼ dθᵢ/dt, whose sum over i is the growth of j.
     """
     slopes, held = flow.geometry.slopes @ types, (types * shares[:, None])[:, None]
     fluxes = held[..., first] * slopes[..., second] - held[..., second] * slopes[..., first]
-    return [np.tensordot(fluxes, terms, ((0, 1), (0, 1))) for terms in flow.evidence]
+    return [np.tensordot(fluxes, terms, ((0, 1), (0, 1))) for terms in (flow.terms, *flow.evidence)]
 
 
 def _velocities(flow: Flow, spliced: Levels) -> np.ndarray:

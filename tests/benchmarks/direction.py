@@ -14,7 +14,7 @@ import deltatopic_scvi as dt
 from deltatopic_scvi.datasets import simulate_kinetics
 from tests.benchmarks.direction_peers import cached, scvelo, velovi, with_moments
 from tests.reference import SHARED
-from tests.tl.dynamics import with_intronic_shares
+from tests.tl.dynamics import fates, with_intronic_shares
 
 FATES = ["Alpha", "Beta", "Delta", "Epsilon"]
 TRUNK = ["Ductal", "Ngn3 low EP", "Ngn3 high EP", "Pre-endocrine"]
@@ -153,6 +153,9 @@ def control():
         "steady state": lambda seed: simulate_kinetics(1000, 300, seed=seed, half_life=1e-6),
         "steady, intronic shares by type": lambda seed: with_intronic_shares(
             simulate_kinetics(1000, 300, seed=seed, half_life=1e-6, depth=(2000, 900)), seed
+        ),
+        "four fates at rest, intronic shares by type": lambda seed: with_intronic_shares(
+            fates(1000, 300, seed=seed, half_life=1e-6), seed
         ),
     }
     rows = {}

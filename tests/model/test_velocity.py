@@ -11,10 +11,11 @@ from sklearn.preprocessing import normalize
 
 from deltatopic_scvi import DeltaTopic
 from deltatopic_scvi.datasets import simulate_kinetics
+from deltatopic_scvi.stats import top_genes
 from deltatopic_scvi.tl import direction_test, topic_transitions, vector_field
 from tests.report.test_report import rows
 from tests.small import LAYERS, build
-from tests.tl.dynamics import with_intronic_shares
+from tests.tl.dynamics import fates, with_intronic_shares
 
 LIFETIME = 0.05 / np.log(2)
 
@@ -97,6 +98,21 @@ def test_cells_at_rest_get_next_to_no_velocity_and_a_warning(model):
     assert not kinds.str.startswith("switching").any()
 
 
+def test_resting_fates_have_no_flow_though_their_intronic_shares_differ():
+    resting = fit(with_intronic_shares(fates(1500, 300, half_life=1e-6)))
+    resting.annotate()
+    assert not resting.get_velocity_genes()["trusted"].any()
+    assert (topic_transitions(resting.adata)["qvalue"] > 0.05).all()
+
+
+def test_mature_cells_get_no_arrow_rather_than_a_wrong_one():
+    mature = fit(fates(1500, 300))
+    velocity, truth = mature.get_velocity(return_numpy=True), mature.adata.layers["true_velocity"]
+    speed, time = np.linalg.norm(velocity, axis=1), mature.adata.obs["time"]
+    assert np.median(speed[time > 0.92]) < 0.05 * np.median(speed[time.between(0.3, 0.6)])
+    assert ((velocity * truth).sum(1)[time.between(0.3, 0.7)] > 0).mean() > 0.95
+
+
 def test_delta_calls_name_their_molecules_and_the_genes_that_switch(model):
     table, theta = model.get_gene_table("delta", fdr=0.2), model.get_proportions()
     truth = model.adata.to_df("true_velocity").T @ (theta >= theta.max() / 2)
@@ -108,6 +124,16 @@ def test_delta_calls_name_their_molecules_and_the_genes_that_switch(model):
     expected = [molecules.at[row.gene, row.topic] for row in table.itertuples()]
     assert np.nanmedian(table["unspliced_molecules"] / expected) == pytest.approx(1, abs=0.15)
     assert "kind" not in model.get_gene_table("rho")
+
+
+def test_the_top_delta_genes_rest_on_enough_molecules(model):
+    table = model.get_gene_table("delta", fdr=1)
+    few = set(
+        table.loc[table["kind"] == "few molecules", ["topic", "gene"]].itertuples(index=False, name=None)
+    )
+    by_size = top_genes(model.get_loadings("delta"), 40, "both")
+    for top, has_few in ((by_size, True), (model.get_top_genes("delta", 40, direction="both"), False)):
+        assert bool(few & set(top.melt().itertuples(index=False, name=None))) == has_few
 
 
 @pytest.mark.parametrize("saved", [None, "format_1"])
