@@ -25,7 +25,10 @@ from ..stats import (
 from ._results import Dynamics
 
 _RESTING_ZSCORE = 2.0
-"""A state whose flow is less clear has none. Stream plots scale every arrow up, so a faint one would mislead."""
+"""A state whose flow is less clear has none of its own. Stream plots scale every arrow up, however faint."""
+
+_TRACE = 1e-3
+"""scVelo gives NaN for a cell without any velocity. So a resting state keeps this much of its neighbours' flow."""
 
 _HALF_SUPPORT_MOLECULES = 100
 """With this many unspliced molecules a gene's ratio at rest is known to 10%, which is about the size of a lead."""
@@ -76,7 +79,7 @@ def _batch_free_counts(module: TopicModule, cells: Minibatch, layer: str) -> spa
 
 def _follow(flow: Flow, spliced: Levels, unspliced: Levels, shares: np.ndarray) -> dict[str, np.ndarray]:
     """The fields of `Dynamics` that come from the flow."""
-    smoother, slopes = flow.geometry.smoother, flow.geometry.slopes
+    smoother, slopes, _, prior = flow.geometry
     level = smoother @ spliced.mean
     # The spread of the genes' terms is the flow's error, whatever the counts' noise is like.
     mean, covariance = flow.terms.sum(2), flow.terms @ flow.terms.transpose(0, 2, 1)
@@ -91,6 +94,9 @@ def _follow(flow: Flow, spliced: Levels, unspliced: Levels, shares: np.ndarray) 
     velocity *= _kept(np.square(velocity**2), variance**2)
 
     information, agreement = _own_evidence(velocity, spliced, unspliced, shares, smoother)
+    # Far from any clear flow, only its own doubtful one is left.
+    onward = (prior @ mean.ravel()).reshape(mean.shape) + _TRACE * dropped
+    velocity += _TRACE * np.einsum("md,mdg->mg", onward, gradients)
     probability = expit(flow.zscore - SURE_ZSCORE)
     support = probability * _kept(information, 1) * _kept(unspliced.molecules(), _HALF_SUPPORT_MOLECULES)
     # What was shrunk away may be real, so it counts towards the error.

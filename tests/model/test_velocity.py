@@ -22,9 +22,9 @@ LIFETIME = 0.05 / np.log(2)
 plt.switch_backend("Agg")
 
 
-def fit(adata, batch_key=None):
+def fit(adata, batch_key=None, n_topics=8):
     DeltaTopic.setup_anndata(adata, batch_key=batch_key)
-    model = DeltaTopic(adata, n_topics=8)
+    model = DeltaTopic(adata, n_topics=n_topics)
     model.train(seed=0, enable_progress_bar=False, max_epochs=20)
     return model
 
@@ -99,16 +99,18 @@ def test_cells_at_rest_get_next_to_no_velocity_and_a_warning(model):
 
 
 def test_resting_fates_have_no_flow_though_their_intronic_shares_differ():
-    resting = fit(with_intronic_shares(fates(1500, 300, half_life=1e-6)))
+    resting = fit(with_intronic_shares(fates(1500, 500, half_life=1e-6)), n_topics=None)
     resting.annotate()
     assert not resting.get_velocity_genes()["trusted"].any()
     assert (topic_transitions(resting.adata)["qvalue"] > 0.05).all()
 
 
-def test_mature_cells_get_no_arrow_rather_than_a_wrong_one():
+def test_cells_rest_at_both_ends_of_a_lineage():
     mature = fit(fates(1500, 300))
     velocity, truth = mature.get_velocity(return_numpy=True), mature.adata.layers["true_velocity"]
     speed, time = np.linalg.norm(velocity, axis=1), mature.adata.obs["time"]
+    assert speed.min() > 0  # or scVelo's arrows are NaN
+    assert np.median(speed[time < 0.12]) < 0.004 * np.median(speed[time.between(0.3, 0.6)])
     assert np.median(speed[time > 0.92]) < 0.05 * np.median(speed[time.between(0.3, 0.6)])
     assert ((velocity * truth).sum(1)[time.between(0.3, 0.7)] > 0).mean() > 0.95
 
