@@ -45,6 +45,8 @@ def write_velocity(
             # Its successor, `use`, doesn't exist before scanpy 1.13.
             warnings.filterwarnings("ignore", ".*use_rep", FutureWarning)
             sc.pp.neighbors(adata, min(_N_NEIGHBORS, adata.n_obs - 1), use_rep=PROPORTIONS)
+    if not np.asarray(adata.layers[key]).any():  # scVelo fails on that
+        return
     if importlib.util.find_spec("scvelo") is None:
         warnings.warn(
             "scVelo isn't installed, so the velocity graph that its plots need was not computed. "

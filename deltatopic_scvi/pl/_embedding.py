@@ -72,7 +72,7 @@ def embedding(
     is_tissue = "spatial" in key.lower()
     size = size or float(np.clip((18_000 if is_tissue else 9000) / len(drawn), 0.4, 30))
     axes = panels(ax, len(shown), n_columns, 2.7, 2.3)
-    for panel, topic in zip(axes, shown, strict=True):
+    for number, (panel, topic) in enumerate(zip(axes, shown, strict=True), 1):
         values = table[topic].to_numpy()
         cells = drawn[
             np.argsort(values[drawn], kind="stable")
@@ -81,8 +81,10 @@ def embedding(
         x, y = points[cells].T
         dots = panel.scatter(x, y, size, values[cells], cmap=_SHADES, vmin=0, vmax=top, lw=0, rasterized=True)
         bar = panel.figure.colorbar(dots, ax=panel, shrink=0.55, aspect=14, pad=0.02)
+        if number % n_columns == 0 or number == len(shown):
+            bar.set_label("Proportion", fontsize=8)
         bar.ax.tick_params(labelsize=8)
-        bar.ax.locator_params(nbins=3)
+        bar.ax.locator_params(nbins=4)
         panel.set_title(plain(topic, 30), fontsize=10)
         panel.set_axis_off()
         if is_tissue:

@@ -5,14 +5,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.patheffects import withStroke
 
 from .._checks import require_count, require_positive
-from .._inputs import pick_topics
-from ._axes import OTHER_COLOR, longest_inches, name_points, new_axes, plain, plain_all
+from .._inputs import gene_symbols_of, pick_topics
+from ._axes import OTHER_COLOR, longest_inches, name_in_column, new_axes, plain, plain_all
 
 _RAISED, _LOWERED = "#c0392b", "#2166ac"
-_POINTS_INCHES = 3.6
+_POINTS_INCHES, _LINE_INCHES = 3.6, 0.35
 _TICKS = np.array([0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000])
 
 
@@ -24,6 +23,7 @@ def gene_calls(
     modality: str | None = None,
     fdr: float = 0.05,
     n_labels: int = 12,
+    gene_symbols: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw each gene's effect in a topic against the evidence for it, with the calls in colour.
@@ -45,6 +45,8 @@ def gene_calls(
         The largest q-value of a call.
     n_labels
         How many calls to name: those far out on both axes, two raised for each lowered.
+    gene_symbols
+        The column of `var`, in a model's data, to name the genes by.
     ax
         The axes to draw on.
 
@@ -76,11 +78,16 @@ def gene_calls(
 
     raised, lowered = called & (effect > 0), called & (effect < 0)
     order = np.argsort(-np.abs(effect) * height)
-    named = list(order[lowered[order]][: n_labels // 3])
-    named += list(order[raised[order]][: n_labels - len(named)])
-    names = plain_all(table.get("symbol", table["gene"]).iloc[named])
-    margin = 0.15 + longest_inches(["", *names])
-    ax = new_axes(ax, _POINTS_INCHES + 2 * margin + 0.7, 4.4)
+    left = order[lowered[order]][: n_labels // 3]
+    right = order[raised[order]][: n_labels - len(left)]
+    names = table.get("symbol", table["gene"])
+    if gene_symbols is not None:
+        if not hasattr(genes, "registration"):
+            raise TypeError("`gene_symbols` needs a model. Give a table a `symbol` column instead.")
+        data = genes.registration.part(genes.data(), genes.registration.modality(modality))
+        names = names.map(gene_symbols_of(data, gene_symbols)).fillna(names)
+    margins = np.array([_LINE_INCHES + longest_inches(["", *names.iloc[side]]) for side in (left, right)])
+    ax = new_axes(ax, _POINTS_INCHES + margins.sum() + 0.9, 4.4)
     for rows, color, name in (
         (~called, OTHER_COLOR, "not called"),
         (lowered, _LOWERED, "lowered"),
@@ -99,7 +106,9 @@ def gene_calls(
     top, ends = 1.08 * height.max(initial=2), np.array([effect.min(initial=-1), effect.max(initial=1)])
     ticks = _TICKS[(np.sqrt(_TICKS) <= top) & ((_TICKS == 0) | (np.sqrt(_TICKS) >= top / 8))]
     ax.set_yticks(np.sqrt(ticks), map(str, ticks))
-    ax.set(xlim=ends + margin / _POINTS_INCHES * np.ptp(ends) * np.array([-1, 1]), ylim=(0, top))
+    outward = np.ptp(ends) / _POINTS_INCHES * np.array([-1, 1])
+    ax.set(xlim=ends + (margins + 0.1) * outward, ylim=(0, top))
+    ax.locator_params(axis="x", nbins=7)
     ax.set(xlabel="Effect (natural-log fold change)", ylabel="Evidence (|effect| / SD)")
     ax.set_title(f"{plain(topic)}, at FDR {fdr:g}", pad=22)
     ax.legend(
@@ -113,6 +122,7 @@ def gene_calls(
     )
     ax.spines[["top", "right"]].set_visible(False)
 
-    halo = [withStroke(linewidth=2, foreground="white")]
-    name_points(ax, zip(names, effect[named], height[named], strict=True), outward=True, path_effects=halo)
+    for side, edge in zip((left, right), ends + _LINE_INCHES * outward, strict=True):
+        if len(side):
+            name_in_column(ax, plain_all(names.iloc[side]), effect[side], height[side], edge)
     return ax

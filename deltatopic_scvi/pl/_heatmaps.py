@@ -21,6 +21,7 @@ from .._inputs import (
     Proportions,
     as_loadings,
     as_proportions,
+    gene_symbols_of,
     pick_topics,
     pooled_counts,
     stored_components,
@@ -43,6 +44,7 @@ def top_genes(
     n_genes: int | None = None,
     direction: Literal["up", "down", "both"] = "up",
     topics: Sequence[str] | None = None,
+    gene_symbols: str | None = None,
     vmax: float | None = None,
     palette: Palette = None,
     ax: Axes | None = None,
@@ -64,6 +66,8 @@ def top_genes(
     topics
         The topics to show; by default all but the empty ones. A component with none of them, from
         another model, is shown whole.
+    gene_symbols
+        The column of an AnnData's `var` to name the genes by.
     vmax
         Where the colours end. By default a few extreme loadings are clipped.
     palette
@@ -104,7 +108,11 @@ def top_genes(
         )
         colors += colors_for(blocks[-1].columns, table.columns, palette, loadings)
     values = pd.concat(blocks, axis=1)
-    ax = grid_axes(ax, genes, values.columns, colors)
+    if gene_symbols is not None:
+        if not isinstance(loadings, AnnData):
+            raise TypeError("`gene_symbols` needs an AnnData. Rename a table's rows instead.")
+        values = values.rename(gene_symbols_of(loadings, gene_symbols))
+    ax = grid_axes(ax, values.index, values.columns, colors)
     widths = np.array([block.shape[1] for block in blocks])
     ends = np.cumsum(widths) - 0.5
     for end in ends[:-1]:
@@ -112,7 +120,7 @@ def top_genes(
     titles = ax.secondary_xaxis("top")
     titles.set_ticks(ends - widths / 2, plain_all(_SYMBOLS.get(name, name) for name in tables))
     titles.tick_params(length=0)
-    vmax = vmax or np.quantile(values.abs().max(axis=1), 0.9, method="higher")
+    vmax = vmax or np.quantile(blocks[0].abs().max(axis=1), 0.9, method="higher")
     return heatmap(ax, values, signed_scale(values, vmax), "Loading")
 
 

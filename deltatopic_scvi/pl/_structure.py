@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from scipy.cluster.hierarchy import leaves_list, linkage
+from scipy.ndimage import maximum_filter1d, median_filter, minimum_filter1d
 
 from .._inputs import (
     MAX_GROUPS,
@@ -16,8 +18,11 @@ from .._inputs import (
     pick_topics,
     used_topics,
 )
-from ._axes import OTHER_COLOR, longest_inches, new_axes, plain_all, side_legend
+from ._axes import OTHER_COLOR, inches_of, longest_inches, new_axes, plain, plain_all, side_legend
 from ._palette import Palette, colors_for
+
+_DISTINCT_COLORS = 9  # with more, a legend alone leaves the reader guessing
+_STEPS_PER_INCH, _TEXT_INCHES = 100, 0.11
 
 
 def structure(
@@ -47,7 +52,7 @@ def structure(
     palette
         Colours by topic; see :func:`topic_colors`.
     legend
-        Whether to name the colours beside the plot.
+        Whether to name the colours beside the plot. With over nine, the larger blocks are named in place too.
     seed
         Seeds the sample of cells.
     ax
@@ -100,7 +105,31 @@ def structure(
     ax.spines[["top", "right", "bottom"]].set_visible(False)
     if legend:
         side_legend(ax, dict(reversed(colors.items())))  # top down, as they are stacked
+        if len(shown) > _DISTINCT_COLORS:
+            _name_blocks(ax, x, heights, colors)
     return ax
+
+
+def _name_blocks(ax: Axes, x: np.ndarray, heights: np.ndarray, colors: dict[str, str]) -> None:
+    """Write each topic's name where its band has most room, level or else upright."""
+    width, height = inches_of(ax)
+    places = np.linspace(0, x[-1], int(width * _STEPS_PER_INCH), endpoint=False)
+    bars = heights[np.searchsorted(x, places, side="right") - 1]
+    # Single cells may poke into a name, but the gaps between groups may not.
+    tops = median_filter(np.pad(bars.cumsum(1), ((0, 0), (1, 0))), (5, 1)) * bars.any(1, keepdims=True)
+    for column, (topic, color) in enumerate(colors.items()):
+        size = 0.9 * longest_inches([topic]), _TEXT_INCHES
+        for rotation, (across, up) in {0: size, 90: size[::-1]}.items():
+            steps = int(across * _STEPS_PER_INCH) + 1
+            floor = maximum_filter1d(tops[:, column], steps)
+            room = minimum_filter1d(tops[:, column + 1], steps, mode="constant") - floor
+            if room[best := room.argmax()] * height > up:
+                is_light = np.dot(to_rgb(color), (0.3, 0.6, 0.1)) > 0.5
+                ax.text(
+                    places[best], floor[best] + room[best] / 2, plain(topic), size=7, rotation=rotation,
+                    ha="center", va="center", color="black" if is_light else "white",
+                )  # fmt: skip
+                break
 
 
 def _similar_together(cells: np.ndarray) -> np.ndarray:

@@ -3,14 +3,19 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial.distance import cdist
 
 from .._checks import require_column, require_positive
 from ._axes import longest_inches, new_axes, plain
 from ._palette import Palette, colors_for
 
 _WIDEST_ARROW = 6  # points
+_BENDS = (0, -0.15, 0.15, -0.3, 0.3, -0.45, 0.45)
+_CLEAR_INCHES = 0.25  # from a topic's centre, so that an arrow doesn't seem to end there
+_ROW_INCHES = 0.9
 
 
 def topic_transitions(
@@ -50,16 +55,23 @@ def topic_transitions(
     flows[ends[:, 0], ends[:, 1]] = edges["flow"] / edges["flow"].max()
     places = _layout(flows)
     width, height = np.ptp(places, axis=0) + 1
-    ax = new_axes(ax, min(width * max(1.2, longest_inches(topics) + 0.3), 24), 0.9 * height + 0.6)
+    column_inches = min(max(1.2, longest_inches(topics) + 0.3), 24 / width)
+    ax = new_axes(ax, width * column_inches, _ROW_INCHES * height + 0.9)
+    inches, paths = places * [column_inches, _ROW_INCHES], []
     for source, target in ends:
-        share, span = flows[source, target], places[target, 0] - places[source, 0]
-        # An arrow that skips a column, or runs back, bends around what lies between.
+        share, (bend, path) = flows[source, target], _route(inches, source, target, flows[target, source] > 0)
         arrow = FancyArrowPatch(
-            places[source], places[target], arrowstyle="-|>", connectionstyle=f"arc3,rad={-0.25 * (span != 1)}",
+            places[source], places[target], arrowstyle="-|>", connectionstyle=f"arc3,rad={bend}",
             lw=0.6 + _WIDEST_ARROW * share, mutation_scale=12 + 10 * share, shrinkA=13, shrinkB=13,
             color="#777777", joinstyle="miter", capstyle="butt",
         )  # fmt: skip
         ax.add_patch(arrow)
+        paths.append(path)
+    ax.legend(
+        [Line2D([], [], lw=0.6 + _WIDEST_ARROW, color="#777777", solid_capstyle="butt")],
+        [f"{100 * edges['flow'].max():.2g}% of all cells per mRNA lifetime"],
+        loc="lower left", fontsize=8, frameon=False, borderpad=0,
+    )  # fmt: skip
     known = sorted(
         {*transitions["source"], *transitions["target"]}, key=lambda name: (len(str(name)), str(name))
     )
@@ -67,20 +79,31 @@ def topic_transitions(
         places[:, 0], places[:, 1], s=380, c=colors_for(topics, known, palette), edgecolor="white", zorder=3
     )
     backdrop = {"facecolor": "white", "alpha": 0.8, "lw": 0, "pad": 1}
-    for topic, place in zip(topics, places, strict=True):
-        ax.annotate(
-            plain(topic),
-            place,
-            (0, -13),
-            textcoords="offset points",
-            ha="center",
-            va="top",
-            size=9,
-            bbox=backdrop,
+    for topic, place, centre in zip(topics, places, inches, strict=True):
+        # The name goes on the side with fewer arrows in it.
+        x, y = (np.concatenate(paths) - centre).T
+        in_the_way = (
+            np.sign(y) * (np.abs(x) < longest_inches([topic]) / 2 + 0.1) * (np.abs(np.abs(y) - 0.25) < 0.12)
         )
-    ax.set(xlim=(-0.5, width - 0.5), ylim=(places[:, 1].min() - 0.7, places[:, 1].max() + 0.7))
+        side = 1 if in_the_way.sum() < 0 else -1
+        ax.annotate(
+            plain(topic), place, (0, 13 * side), textcoords="offset points", ha="center",
+            va="bottom" if side > 0 else "top", size=9, bbox=backdrop,
+        )  # fmt: skip
+    ax.set(xlim=(-0.5, width - 0.5), ylim=(places[:, 1].min() - 0.9, places[:, 1].max() + 0.7))
     ax.set_axis_off()
     return ax
+
+
+def _route(inches: np.ndarray, source: int, target: int, is_two_way: bool) -> tuple[float, np.ndarray]:
+    """The least bend that keeps an arrow clear of the other topics, and points along that arrow."""
+    start, end, others = inches[source], inches[target], np.delete(inches, [source, target], 0)
+    along, normal = np.linspace(0, 1, 60)[:, None], (end - start)[::-1] * [1, -1]
+    paths = {
+        bend: start + along * (end - start) + 2 * along * (1 - along) * bend * normal
+        for bend in _BENDS[int(is_two_way) :]
+    }
+    return max(paths.items(), key=lambda route: cdist(route[1], others).min(initial=_CLEAR_INCHES))
 
 
 def _layout(flows: np.ndarray) -> np.ndarray:

@@ -94,15 +94,16 @@ def _follow(flow: Flow, spliced: Levels, unspliced: Levels, shares: np.ndarray) 
     velocity *= _kept(np.square(velocity**2), variance**2)
 
     information, agreement = _own_evidence(velocity, spliced, unspliced, shares, smoother)
-    # Far from any clear flow, only its own doubtful one is left.
-    onward = (prior @ mean.ravel()).reshape(mean.shape) + _TRACE * dropped
-    velocity += _TRACE * np.einsum("md,mdg->mg", onward, gradients)
     probability = expit(flow.zscore - SURE_ZSCORE)
-    support = probability * _kept(information, 1) * _kept(unspliced.molecules(), _HALF_SUPPORT_MOLECULES)
+    counted = _kept(unspliced.molecules(), _HALF_SUPPORT_MOLECULES)
+    support = probability * _kept(information, 1) * counted
     # What was shrunk away may be real, so it counts towards the error.
     error = probability * (variance + ((1 - support) * velocity) ** 2)
     error += (1 - probability) * (support * velocity) ** 2
-    estimates = {"spliced": level, "velocity": support * velocity, "sd": np.sqrt(error)}
+    # Far from any clear flow, only a state's own doubtful one is left.
+    onward = (prior @ mean.ravel()).reshape(mean.shape) + _TRACE * dropped
+    trace = _TRACE * counted * np.einsum("md,mdg->mg", onward, gradients)
+    estimates = {"spliced": level, "velocity": support * velocity + trace, "sd": np.sqrt(error)}
     return estimates | {"support": support, "agreement": agreement}
 
 

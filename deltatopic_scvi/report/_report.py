@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
+from textwrap import shorten
 from typing import Any
 
 import jinja2
@@ -31,6 +32,7 @@ _SET_SIZES = (15, 500)  # smaller sets are marker lists, which only name the top
 _MOST_PANELS = 32
 _MOST_CONDITIONS = 8  # with more, a panel of samples gets too wide
 _DRIVERS = 5
+_LABEL_LETTERS = 24
 _NO_SHARE = 1e-6
 
 
@@ -151,6 +153,27 @@ class Report:
         except ValueError:  # new data may lack a layer
             return None
 
+    def _suggestion(self, topic: str) -> str | None:
+        """The suggested name of a topic that has only its number."""
+        is_numbered = topic in _keys.topic_names(len(self._names))
+        return self._names[topic] if is_numbered and self._names[topic] != topic else None
+
+    def _label(self, topic: str) -> str:
+        """For pictures, which a reader would otherwise have to look up in the table."""
+        suggestion = self._suggestion(topic)
+        return (
+            topic
+            if suggestion is None
+            else f"{topic}\n{shorten(suggestion, _LABEL_LETTERS, placeholder=' …')}"
+        )
+
+    def _embedding(self, basis: str, topics: list[str] | None) -> bytes:
+        panels = pl.embedding(self._adata, basis, topics=topics)
+        for panel, topic in zip(panels, topics or (), strict=False):
+            if suggestion := self._label(topic).removeprefix(topic):
+                panel.set_title(topic + suggestion, fontsize=9, parse_math=False)
+        return png(panels)
+
     def _flows(self) -> dict[str, Any] | None:
         if self.transitions is None:
             return None
@@ -159,7 +182,10 @@ class Report:
         for row in rows:
             for column in ("rising", "falling"):
                 row[column] = [self._symbols.get(gene, gene) for gene in row[column].split(";")[:_DRIVERS]]
-        graph = png(pl.topic_transitions(edges, fdr=self._fdr, palette=self._adata)) if rows else None
+        colors = pl.topic_colors(self._model.topics, palette=self._adata)
+        palette = {self._label(topic): color for topic, color in colors.items()}
+        edges = edges.assign(**{end: edges[end].map(self._label) for end in ("source", "target")})
+        graph = png(pl.topic_transitions(edges, fdr=self._fdr, palette=palette)) if rows else None
         return {"rows": rows, "graph": graph}
 
     def _cell_types(self) -> str | None:
@@ -210,7 +236,7 @@ class Report:
             convergence=convergence(model.history or {}),
             structure=self.structure_png,
             basis=basis,
-            embedding=basis and png(pl.embedding(adata, basis, topics=in_use)),
+            embedding=basis and self._embedding(basis, in_use),
             conditions=self._conditions(in_use),
             flows=self._flows(),
             groupby=self._groupby,
@@ -252,7 +278,7 @@ class Report:
         )
         summary = summary[theta.max() > _NO_SHARE].sort_values("mean_proportion", ascending=False)
         summary = summary.sort_values("kind", key=pd.isna, kind="stable")
-        colors, numbered = pl.topic_colors(theta.columns, palette=adata), _keys.topic_names(theta.shape[1])
+        colors = pl.topic_colors(theta.columns, palette=adata)
         if self._groupby is not None:
             means, sizes = (
                 tl.topics_by_group(adata, self._groupby),
@@ -261,9 +287,7 @@ class Report:
         return [
             {
                 "name": topic,
-                "suggestion": self._names[topic]
-                if topic in numbered and self._names[topic] != topic
-                else None,
+                "suggestion": self._suggestion(topic),
                 "kind": None if pd.isna(row["kind"]) else row["kind"],
                 "is_program": row["program"],
                 "color": to_hex(colors[topic]),

@@ -84,3 +84,11 @@ def test_an_unannotated_anndata_is_explained(annotated):
     del annotated.obsm["X_topics"]
     with pytest.raises(KeyError, match="annotate"):
         dt.pl.structure(annotated)
+
+
+def test_many_topics_are_named_inside_their_own_blocks():
+    kinds = np.repeat(np.arange(12), 20)
+    ax = dt.pl.structure(0.88 * np.eye(12)[kinds] + 0.01, groupby=kinds)
+    assert len(ax.texts) == 12
+    for text in ax.texts:
+        assert text.get_text() == f"topic_{drawn_at(ax, text.get_position()[0] + 1e-5).argmax()}"

@@ -1,6 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from anndata import AnnData
+from matplotlib.text import Text
 
 import deltatopic_scvi as dt
 
@@ -59,3 +61,36 @@ def test_gene_calls_marks_and_names_the_calls():
     assert {text.get_text() for text in ax.texts} == {r"\$A_\$", "B"}
     with pytest.raises(KeyError, match="No topic named"):
         dt.pl.gene_calls(table, "u")
+
+
+@pytest.mark.parametrize("height", [1, 30])
+def test_names_of_crowded_calls_overlap_neither_each_other_nor_the_points(height):
+    rng = np.random.default_rng(0)
+    effects = np.repeat([-3, 3], 20) + rng.normal(0, 0.05, 40)
+    table = pd.DataFrame({"gene": [f"ENSG{gene:011}" for gene in range(40)], "effect": effects})
+    ax = dt.pl.gene_calls(table.assign(topic="t", sd=3 / height, qvalue=0), "t", n_labels=24)
+    ax.figure.canvas.draw()
+    boxes = [Text.get_window_extent(text) for text in ax.texts]
+    points = ax.transData.transform(np.concatenate([dots.get_offsets() for dots in ax.collections]))
+    assert len(boxes) == 24
+    for box in boxes:
+        assert box.count_overlaps(boxes) == 1
+        assert not box.count_contains(points)
+        assert ax.bbox.count_contains(box.corners()) == 4
+
+
+def test_top_genes_go_by_their_symbols_and_a_delta_needs_molecules(annotated):
+    data = AnnData(
+        np.ones(annotated.shape),
+        annotated.obs,
+        annotated.var,
+        annotated.uns,
+        obsm=annotated.obsm,
+        varm=annotated.varm,
+    )
+    data.var["symbol"] = data.var_names.str.upper()
+    data.layers.update(spliced=data.X, unspliced=data.X * (data.var_names != "g39"))
+    ax = dt.pl.top_genes(
+        data, component="delta", direction="down", n_genes=2, topics=["ductal"], gene_symbols="symbol"
+    )
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["G38", "G37"]
