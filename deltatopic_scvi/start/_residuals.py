@@ -50,11 +50,26 @@ class Residuals:
 
     def _coherence(self, directions: torch.Tensor, rows: slice) -> torch.Tensor:
         """What each direction's genes share, or 0 if it is too little. It must show with and without a logarithm."""
-        scores = torch.stack(
-            [self._within_batches(matrix, self._scores(matrix, directions))[rows] for matrix in self._known]
+        variances, freedom = zip(
+            *(self._variance(matrix, directions, rows) for matrix in self._known), strict=True
         )
-        shared = scores.square().mean(1).amin(0) - 1
-        return shared * (shared > max(_LEAST_COHERENCE, _COHERENCE_DEVIATIONS * (2 / scores.shape[1]) ** 0.5))
+        shared = torch.stack(variances).amin(0) - 1
+        return shared * (
+            shared > (_COHERENCE_DEVIATIONS * (2 / freedom[0]).sqrt()).clamp_min(_LEAST_COHERENCE)
+        )
+
+    def _variance(
+        self, matrix: Standardised, directions: torch.Tensor, rows: slice
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Of the scores in some cells, which is 1 for noise, and its degrees of freedom."""
+        scores, known = (
+            self._within_batches(matrix, self._scores(matrix, directions))[rows],
+            self._known[matrix],
+        )
+        # Residuals sum to zero in each type, so other cells' noise is in them until the fit is taken out again.
+        own = orthonormal(known[rows])
+        freedom, left = (len(own) - own.square().sum()).clamp_min(1), 1 - known.square().sum() / len(known)
+        return (scores - own @ (own.T @ scores)).square().sum(0) * left / freedom, freedom
 
     def supports(self, direction: torch.Tensor) -> bool:
         """Whether the genes of a features x 1 direction, chosen beforehand, move together."""

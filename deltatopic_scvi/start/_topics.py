@@ -8,6 +8,7 @@ from ._algebra import least_squares, principal, sparse_rotation, with_constant
 from ._clusters import cluster, k_means, means, members
 from ._shared import are_shared
 from ._spectrum import Axes
+from ._waypoints import without_waypoints
 
 LEAST_CELLS = 5
 """Fewer cells are outliers, not a topic."""
@@ -73,7 +74,7 @@ def find_topics(axes: Axes) -> Topics:
     labels = _joined(rest, shared.scores, cluster(rest.scores, rest.weights)[1])
     shares = members(labels, int(labels.max()) + 1, rest.scores)
     enough = shares.sum(0) >= min(LEAST_CELLS, len(labels) / shares.shape[1] / 2)
-    centres, labels = k_means(rest.scores, means(rest.scores, shares[:, enough]), 2)
+    centres, labels = k_means(rest.scores, without_waypoints(rest, means(rest.scores, shares[:, enough])), 2)
 
     middle = centres.mean(0)
     within = principal(centres - middle)[1][:, len(centres) - 1 :]

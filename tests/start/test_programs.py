@@ -53,6 +53,10 @@ def test_a_program_below_the_noise_edge_is_found_in_the_residuals(monkeypatch):
     assert fit(adata).n_topics == 3
 
 
+def test_few_cells_of_each_type_leave_no_false_program_in_the_residuals():
+    assert fit(dt.datasets.simulate(200, 4000, 16), dt.DeltaTopic).n_topics == 16
+
+
 def test_surplus_topics_are_empty_and_the_rest_are_pure_and_numbered_by_size():
     adata = dt.datasets.simulate(600, 300, 4, topic_sizes=[1, 4, 2, 3], rho_density=0.2)
     model = fit(adata, dt.DeltaTopic, n_topics=16)
