@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from anndata import AnnData
 from numpy.typing import NDArray
 from scipy import sparse
+
+from ._keys import layer_names
 
 # A lost disk page leaves 512 zeros or more, so looking at every 64th value finds it.
 _PROBE_STEP = 64
@@ -43,6 +46,16 @@ def check_structure(matrix: Any, source: str) -> None:
         # In memory, scipy allows spare room after the last value.
         used = slice(max(int(matrix.indptr[-1]), 0) if len(matrix.indptr) else 0)
         check_compressed(matrix.indptr, matrix.indices[used], matrix.data[used], shape, source)
+
+
+def check_loaded(adata: AnnData, source: Path) -> None:
+    """Refuse sparse matrices in memory whose indices are wrong. Those on disk are checked as they are read."""
+    matrices = {"X": adata.X, "raw/X": None if adata.raw is None else adata.raw.X}
+    matrices |= {f"layers/{name}": adata.layers[name] for name in layer_names(adata)}
+    for slot in ("obsm", "varm", "obsp", "varp"):
+        matrices |= {f"{slot}/{name}": matrix for name, matrix in getattr(adata, slot).items()}
+    for name, matrix in matrices.items():
+        check_structure(matrix, f"{name} in {source}")
 
 
 def check_compressed(

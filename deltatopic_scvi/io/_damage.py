@@ -1,14 +1,15 @@
-"""Checks of an h5ad, h5mu or zarr store before anything is read from it, and of what was read."""
+"""Checks of an h5ad, h5mu or zarr store before anything is read from it."""
 
 import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from anndata import AnnData
+import zarr
+from anndata.io import read_elem
 
-from .._keys import MATURE, NASCENT, SPLICED, UNSPLICED, layer_names
-from .._sparse import check_chunks, check_offsets, check_structure, damaged
+from .._keys import DOMINANT_TOPIC, MATURE, NASCENT, SPLICED, UNSPLICED
+from .._sparse import DamagedError, check_chunks, check_offsets, damaged
 from ._dialects import COUNTS
 from ._limits import MAX_CELLS, MAX_GENES, MAX_VALUES, check_limit
 
@@ -53,6 +54,10 @@ def check_stored(root: Any, source: Path, *, backed: bool) -> None:
         names = root[key].attrs.get("_index")
         if isinstance(names, str):
             _check_names(root[key][names], f"{key} in {source}")
+    if isinstance(root, zarr.Group):
+        # One topic may well lead in every cell.
+        for name in set(root["obs"].attrs.get("column-order", ())) - {DOMINANT_TOPIC}:
+            _check_labels(root["obs"][name], f"obs/{name} in {source}")
 
 
 def _check_sparse(group: Any, layout: str, subject: str) -> None:
@@ -73,11 +78,17 @@ def _check_names(names: Any, subject: str) -> None:
         raise damaged(subject, "a chunk of its names is missing")
 
 
-def check_loaded(adata: AnnData, source: Path) -> None:
-    """Refuse sparse matrices in memory whose indices are wrong. Those on disk are checked as they are read."""
-    matrices = {"X": adata.X, "raw/X": None if adata.raw is None else adata.raw.X}
-    matrices |= {f"layers/{name}": adata.layers[name] for name in layer_names(adata)}
-    for slot in ("obsm", "varm", "obsp", "varp"):
-        matrices |= {f"{slot}/{name}": matrix for name, matrix in getattr(adata, slot).items()}
-    for name, matrix in matrices.items():
-        check_structure(matrix, f"{name} in {source}")
+def _check_labels(column: Any, subject: str) -> None:
+    """Lost codes would put every cell in the first category, and so merge batches or conditions."""
+    if not hasattr(column, "shape") and "codes" in column:
+        codes = column["codes"]
+        if (
+            getattr(codes, "nchunks_initialized", 1) == 0
+            and codes.size
+            and len(read_elem(column["categories"])) > 1
+        ):
+            raise DamagedError(
+                f"{subject} is damaged, or uses only the first of its categories, which looks just the same: its "
+                "codes are missing. Copy the store again. If all cells do share that label, load it with "
+                "`anndata.read_zarr`, call the column's `cat.remove_unused_categories()`, and save it."
+            )

@@ -14,9 +14,10 @@ from anndata import AnnData
 from anndata.abc import CSCDataset
 
 from .._keys import RNA, layer_names
+from .._sparse import check_loaded
 from ._backed import open_backed, open_matrix
 from ._cellranger import matrix_groups, read_h5
-from ._damage import check_loaded, check_sizes, check_stored
+from ._damage import check_sizes, check_stored
 from ._dialects import holds_counts, lacks_counts, with_raw_counts
 from ._features import Modalities
 from ._files import CONVERT_FIRST, naming, open_bytes

@@ -18,6 +18,7 @@ import torch
 
 from .._checks import require_new
 from .._files import load_tensors, replacing
+from .._sparse import check_loaded
 from ..data import Data
 from ..posterior import Results
 from ._migration import MIGRATIONS
@@ -225,7 +226,7 @@ def read(folder: str | os.PathLike, prefix: str | None = None) -> Saved:
 def read_data(path: Path) -> Data:
     """Read the data that was saved beside a model."""
     try:
-        return mudata.read_h5mu(path) if path.suffix == ".h5mu" else anndata.read_h5ad(path)
+        data = mudata.read_h5mu(path) if path.suffix == ".h5mu" else anndata.read_h5ad(path)
     except MemoryError:
         raise
     except Exception as error:  # h5py and anndata have many kinds for a file that they can't make out
@@ -235,6 +236,9 @@ def read_data(path: Path) -> Data:
             f"{path} is truncated or damaged ({error}). Copy it again, or pass `adata` to `load`: the data, or "
             "False for none."
         ) from error
+    for part in getattr(data, "mod", {"": data}).values():
+        check_loaded(part, path)
+    return data
 
 
 def _to_plain(value: Any) -> Any:

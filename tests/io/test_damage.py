@@ -3,6 +3,7 @@ import shutil
 import anndata
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 from hypothesis import given, settings
@@ -81,3 +82,13 @@ def test_a_garbled_loom_is_named_or_right(tmp_path_factory, place, chunk, length
         np.testing.assert_array_equal(read_counts(path).X.toarray(), COUNTS.spliced)
     except ValueError as error:
         assert "counts.loom" in str(error)
+
+
+def test_lost_labels_do_not_merge_the_batches(tmp_path):
+    adata = layouts.as_anndata(COUNTS, names=())
+    adata.obs["batch"], adata.obs["lab"] = pd.Categorical(["a", "b"] * 20), pd.Categorical(["one"] * 40)
+    adata.write_zarr(path := tmp_path / "a.zarr")
+    assert read_counts(path).obs["batch"].nunique() == 2
+    next(file for file in (path / "obs/batch/codes").rglob("[0-9]*") if file.is_file()).unlink()
+    with pytest.raises(ValueError, match=r"obs/batch in .*a\.zarr is damaged"):
+        read_counts(path)

@@ -1,5 +1,6 @@
 import zipfile
 
+import h5py
 import pytest
 import torch
 from hypothesis import given, settings
@@ -56,3 +57,11 @@ def test_load_finds_the_home_folder(trained, tmp_path, monkeypatch):
         monkeypatch.setenv(variable, str(tmp_path))
     trained.save(tmp_path / "model")
     assert dt.DeltaTopic.load("~/model").is_trained
+
+
+def test_a_wrong_index_in_the_saved_data_names_its_file(trained, tmp_path):
+    trained.save(tmp_path, save_anndata=True)
+    with h5py.File(tmp_path / "adata.h5ad", "r+") as file:
+        file["layers/spliced/indices"][50] = 10**6
+    with pytest.raises(ValueError, match=r"adata\.h5ad is damaged"):
+        type(trained).load(tmp_path)

@@ -20,7 +20,7 @@ def rows(part, table):
     """The text of a table's cells."""
     body = "".join(re.findall(f'<table class="{table}">(.*?)</table>', part, re.S))
     lines = [re.findall("<td[^>]*>(.*?)</td>", line) for line in body.split("</tr>")]
-    return [[unescape(cell) for cell in line] for line in lines if line]
+    return [[unescape(re.sub("</?span[^>]*>", "", cell)) for cell in line] for line in lines if line]
 
 
 def page_of(model, folder, *arguments, **options):
