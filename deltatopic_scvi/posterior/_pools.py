@@ -15,6 +15,7 @@ from ..kernels import add_to_pools, log_rates
 from ..module import TopicModule
 from ..nn import SparseDecoder
 from ..start import k_means
+from ._confounding import variance_inflation
 
 _FOLDS = 6
 _LEAST_POOLS, _POOLS_A_TOPIC = 384, 4
@@ -37,6 +38,8 @@ class Pools:
     """Each pool's effective number of cells."""
     trained: torch.Tensor
     """Genes x columns: the coefficients that `expected` comes from."""
+    inflation: torch.Tensor | float = 1.0
+    """For each column: how much its variance grows because the batches' offsets are estimates."""
 
     def part(self, rows: slice) -> "Pools":
         """Some of the genes."""
@@ -91,7 +94,13 @@ def cross_fit(module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: R
             )
             expected = _expected(design, trained, bias, by_batch, genes)
             by_layer[layer] = Pools(
-                genes, observed.index_select(1, genes)[used].T, expected, design, sizes, trained[genes]
+                genes,
+                observed.index_select(1, genes)[used].T,
+                expected,
+                design,
+                sizes,
+                trained[genes],
+                variance_inflation(design, by_batch, decoder),
             )
         by_fold.append(by_layer)
     topics = designs[sum(totals) > 0][:, :, : module.n_topics]
