@@ -8,19 +8,22 @@ markers and learns from the panel how often a protein is lowered instead.
 from collections.abc import Iterator
 
 import torch
-from torch.nn.functional import one_hot
+from torch.distributions import StudentT
 
 from ..data import Cells, Rows
 from ..module import TopicModule
 from ..nn import SparseDecoder
-from ._panel_levels import Panel, PanelLevels
+from ._panel_levels import PanelLevels, read_panel
 from ._results import GeneCalls
 
 _SPIKE_SD, _SPIKE_A_SCATTER, _LEAK = 0.08, 0.35, 0.05
 """An effect counts as zero within about this much, plus a share of the protein's scatter, by which it may have sorted
 cells into topics itself, plus a share of its root mean square effect."""
-_SLAB_SD, _ON_SD, _LEAST_MARKER = 2.5, 0.5, 1.0
+_SLAB_SD, _ON_SD, _LEAST_MARKER = 2.5, 0.5, 1.5
 """A common marker's level differs by `_ON_SD` between the types that have it, and lies so far above its background."""
+_CLEAR_MARKER = 2.8
+"""Beyond sixteenfold, the types that have it may also agree exactly. Allowing that for less would turn a protein that
+one type lowers into a marker of all the others."""
 _KINDS = torch.tensor(
     [
         # Shares of the types: raised, lowered, and at a common marker's level. Then the kind's count before any data.
@@ -32,8 +35,10 @@ _KINDS = torch.tensor(
         (0.15, 0.15, 0.0, 0.1),
     ]
 )
+_LEAST_BACKGROUND_SD, _BACKGROUND_FREEDOM = 0.5, 8.0
+"""Antibodies' backgrounds are alike, within a Student's t."""
 _PROGRAM_SHARES = (0.1, 0.05, 0.0)
-_SHIFT_SD, _SHIFTS = 0.5, (-2.5, 2.5, 101)
+_SHIFT, _SHIFTS = StudentT(4.0, 0.0, 0.5), (-2.5, 2.5, 101)
 """Of a topic's background, which moves all proteins together: monocytes bind any antibody more than T cells do."""
 _BASELINES, _ROUNDS, _EM_STEPS = 64, 4, 20
 _FLOATS_A_CHUNK = 2**20
@@ -44,24 +49,32 @@ def call_proteins(
     module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: Rows, reach: torch.Tensor
 ) -> dict[str, GeneCalls]:
     """The calls on a panel. Effects are those that cells show at the topics' `reach`."""
-    (layer,), (component,), weights = decoder.layers, decoder.modality.components, module.weights()[0]
-    parts = []
-    for chunk in cells.chunks(rows, module.device):
-        counts, batches = chunk.counts[layer], one_hot(chunk.batch, module.n_batches).to(reach)
-        nuisance = torch.cat([decoder.without_conditions(batches.T).T, chunk.covariates], 1)
-        per_cell = (counts.to_dense(), chunk.batch, nuisance, module.mixtures(chunk, weights, refine=False))
-        parts.append([values[counts.totals > 0].cpu() for values in per_cell])
-    dense, batch, nuisance, mixtures = map(torch.cat, zip(*parts, strict=True))
+    (component,), panel = decoder.modality.components, read_panel(module, decoder, cells, rows, reach)
     reach, is_program = reach.cpu().double(), module.prior.is_program.cpu()
-    panel = Panel(dense.double(), batch, nuisance.double(), mixtures.double(), reach, is_program)
-    shifts, doubt = torch.zeros_like(reach), torch.full_like(reach, _SHIFT_SD**2)
-    for _ in range(_ROUNDS):
-        shifts, doubt = _Effects(panel.levels(shifts), doubt, reach, is_program).shifts(shifts)
-    return {component: _Effects(panel.levels(shifts), doubt, reach, is_program).calls()}
+    fitted = panel.levels(torch.zeros_like(reach)).fitted
+    typical = fitted[:, ~is_program].quantile(0.5, 1, True) * ~is_program
+
+    def fit(shifts: torch.Tensor) -> tuple[float, _Effects]:
+        doubt = torch.full_like(reach, float(_SHIFT.scale) ** 2)
+        for _ in range(_ROUNDS):
+            shifts, doubt = _Effects(panel.levels(shifts), doubt, reach, is_program).shifts(shifts)
+        effects = _Effects(panel.levels(shifts), doubt, reach, is_program)
+        return float(effects.evidence + _SHIFT.log_prob(shifts).sum()), effects
+
+    # A topic that is low in most proteins either lacks them or has a low background, and either start keeps its view.
+    fits = map(fit, (torch.zeros_like(reach), (fitted - typical).quantile(0.5, 0)))
+    return {component: max(fits, key=lambda found: found[0])[1].calls()}
 
 
 def _normal(distance: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:
     return (-0.5 * distance.square() / variance).exp() * variance.rsqrt()
+
+
+def _like_other_backgrounds(baselines: torch.Tensor, lowest: torch.Tensor) -> torch.Tensor:
+    """The baselines' log prior, from each protein's `lowest` level. It has heavy tails, as some are always on."""
+    centre = lowest.median()
+    scale = (1.5 * (lowest - centre).abs().median()).clamp_min(_LEAST_BACKGROUND_SD)
+    return StudentT(_BACKGROUND_FREEDOM, centre, scale).log_prob(baselines)
 
 
 class _Effects:
@@ -83,7 +96,9 @@ class _Effects:
         # Proteins x baselines x topics. A program's is zero.
         self._baselines = torch.lerp(low - spike.sqrt(), high + spike.sqrt(), steps) * self._is_type
         # Kinds x topics x states, of which the first is off.
-        shares = torch.where(is_program[:, None], torch.tensor(_PROGRAM_SHARES), _KINDS[:, None, :3])
+        shares = _KINDS[:, None, :3].clone()
+        shares[:, :, 1] *= self._is_type.sum() > 2  # of two types, the lower is the baseline
+        shares = torch.where(is_program[:, None], torch.tensor(_PROGRAM_SHARES), shares)
         self._shares = torch.cat([1 - shares.sum(2, True), shares], 2)
         fits = torch.cat(
             [
@@ -91,11 +106,15 @@ class _Effects:
                 for some in self._chunks()
             ]
         )
-        fits, counts = fits.flatten(1).softmax(1).view_as(fits), _KINDS[:, 3]
+        fits = fits + _like_other_backgrounds(self._baselines.sum(2, True) / self._is_type.sum(), low)
+        fits = fits + (high - low + 2 * spike.sqrt()).log()
+        totals, counts = fits.logsumexp((1, 2), True), _KINDS[:, 3]
+        fits = (fits - totals).exp()
         for _ in range(_EM_STEPS):
             self._chances = fits * counts / (fits * counts).sum((1, 2), True)
             """Proteins x baselines x kinds."""
             counts = _KINDS[:, 3] + self._chances.sum((0, 1))
+        self.evidence = totals.sum() + (fits.sum(1) @ counts / counts.sum()).log().sum()
 
     def _chunks(self) -> Iterator[slice]:
         step = max(_FLOATS_A_CHUNK // (_BASELINES * len(_KINDS) * len(self._reach)), 1)
@@ -114,7 +133,9 @@ class _Effects:
         null = self._variance[some] + self._spike[some] + doubt
         slab = 2 * _normal(effect, null + _SLAB_SD**2)
         up, marker = torch.special.ndtr(effect / null.sqrt()), self._typical[some] - baselines
-        on = _normal(effect - marker, null + _ON_SD**2) * (marker > _LEAST_MARKER) * (effect > 0)
+        on = _normal(effect - marker, null + _ON_SD**2)
+        on = torch.lerp(on, _normal(effect - marker, null), 0.5 * (marker > _CLEAR_MARKER))
+        on = on * (marker > _LEAST_MARKER) * (effect > 0)
         return effect, torch.stack([_normal(effect, null), slab * up, slab * (1 - up), on], 3) + 1e-20
 
     def _by_kind(self, states: torch.Tensor) -> torch.Tensor:
@@ -129,7 +150,7 @@ class _Effects:
             states = self._states(some, best + steps, 0.0)[1]
             fits = fits + torch.einsum("pr,pbrk->pbk", chances.sum(1), self._by_kind(states)).log().sum(0)
         shifts = earlier + steps
-        chances = (fits - 0.5 * (shifts / _SHIFT_SD).square()).softmax(0)
+        chances = (fits + _SHIFT.log_prob(shifts)).softmax(0)
         mean = (chances * shifts).sum(0)
         return mean, (chances * (shifts - mean).square()).sum(0)
 

@@ -7,8 +7,11 @@ And topics inferred without a protein that defines one are blurred, which inflat
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import one_hot
 
-from ..nn import PanelDecoder
+from ..data import Cells, Rows
+from ..module import TopicModule
+from ..nn import PanelDecoder, SparseDecoder
 
 _HOLDS = 0.5
 """A topic's cells have at least this share of the weight that it reaches."""
@@ -18,6 +21,11 @@ _LARGEST_RESIDUAL = 0.7
 """In a cell's size, a protein that is further from its topics' level counts as only so far."""
 _LARGEST_LEVERAGE = 0.9
 _UNKNOWN = 100.0
+_CELLS_TO_TELL_DEPTH = 256
+_LEAST_REACH = 0.5
+"""A sample with no cell that holds a topic of this reach says nothing of it."""
+_MOST_COUNTS = 2**23
+"""Cells x proteins, which bounds the memory."""
 
 
 class PanelLevels(NamedTuple):
@@ -63,7 +71,8 @@ class Panel:
         residuals = residuals.clamp(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL)
         self._log_sizes += (voices * residuals).sum(1, True) / (voices.sum(1, True) + voices.max())
         counting = (self._counts / (self._counts + 1).square()).sum(0) / self._seen.sum(0).clamp_min(1)
-        return PanelLevels(*table, (scatter - counting).relu()[:, None])
+        fitted, shown, variance = table
+        return PanelLevels(fitted, shown, variance, (scatter - counting).relu()[:, None])
 
     def _regress(self, cells: torch.Tensor, logs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """The first three of `PanelLevels`, and the residuals, for proteins that the same cells measured."""
@@ -83,3 +92,34 @@ class Panel:
         alike = self._is_program[:, None] == self._is_program
         shown = (holds.T @ mixtures * alike) @ fitted + holds.T @ residuals
         return fitted.T, shown.T, variance.T, residuals
+
+
+def read_panel(
+    module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: Rows, reach: torch.Tensor
+) -> Panel:
+    """Those of some cells that have the panel, on the CPU."""
+    (layer,), weights, parts = decoder.layers, module.weights()[0], []
+    for chunk in cells.chunks(rows, module.device):
+        counts, batches = chunk.counts[layer], one_hot(chunk.batch, module.n_batches).to(chunk.covariates)
+        nuisance = torch.cat([decoder.without_conditions(batches.T).T, chunk.covariates], 1)
+        per_cell = (counts.to_dense(), chunk.batch, nuisance, module.mixtures(chunk, weights, refine=False))
+        parts.append([values[counts.totals > 0].cpu() for values in per_cell])
+    step = sum(part[0].numel() for part in parts) // _MOST_COUNTS + 1
+    dense, batch, nuisance, mixtures = (torch.cat(part)[::step] for part in zip(*parts, strict=True))
+    reach, is_program = reach.cpu().double(), module.prior.is_program.cpu()
+    return Panel(dense.double(), batch, nuisance.double(), mixtures.double(), reach, is_program)
+
+
+def sample_levels(
+    module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: Rows
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """1 x proteins x topics: the levels in one sample's cells, and their variances; None unless it is a deep panel."""
+    if not isinstance(decoder, PanelDecoder):
+        return None
+    if not decoder.is_deep(cells.read(rows[:_CELLS_TO_TELL_DEPTH]).counts[decoder.layers[0]]):
+        return None
+    zeros = torch.zeros(module.n_topics, dtype=torch.float64)
+    panel = read_panel(module, decoder, cells, rows, zeros + _LEAST_REACH)
+    panel.levels(zeros)  # for the cells' sizes
+    levels = panel.levels(zeros)
+    return levels.fitted.float()[None], levels.variance.float()[None]

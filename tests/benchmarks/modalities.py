@@ -11,6 +11,7 @@ from pathlib import Path
 import anndata
 import numpy as np
 import pandas as pd
+import scvi
 from mudata import MuData
 from scipy import sparse
 from sklearn.metrics import adjusted_rand_score, f1_score
@@ -199,9 +200,11 @@ def main():
     parts = {part.__name__: part for part in (snare, cite, calls, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cap", type=int, default=180, help="CPU seconds for each fit of a peer")
+    parser.add_argument("--seed", type=int, default=0, help="of our training")
     parser.add_argument("--cells", type=int, default=100_000, help="for `scale`")
     parser.add_argument("parts", nargs="*", default=["snare", "cite", "calls"])
     options = parser.parse_args()
+    scvi.settings.seed = options.seed
     fit(simulate())  # loads the compiled kernels
     for name in options.parts:
         print(name, parts[name](options).round(3).to_string(na_rep=""), sep="\n", flush=True)
