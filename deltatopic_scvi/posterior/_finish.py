@@ -7,9 +7,10 @@ from .._keys import SPLICED, UNSPLICED
 from .._pooling import pool
 from ..data import Cells, Rows
 from ..module import TopicModule, set_anchors
-from ..nn import NoisyDecoder, SparseDecoder
+from ..nn import NoisyDecoder, PanelDecoder, SparseDecoder
 from ._calls import call_genes
 from ._noise_fit import settle_noise
+from ._panel_calls import call_proteins
 from ._results import Results
 from ._topic_counts import count_by_topic
 from ._velocity import fit_dynamics
@@ -31,7 +32,9 @@ def finish(module: TopicModule, cells: Cells, train_rows: Rows) -> Results:
             pool(sample.counts[layer].to_scipy(), np.ones((len(sample), 1))) for layer in decoder.layers
         )
         results.expression[modality] = torch.tensor(np.ravel(sums) / len(sample), dtype=torch.float32)
-        if isinstance(decoder, SparseDecoder):
+        if isinstance(decoder, PanelDecoder) and decoder.is_deep(sample.counts[decoder.layers[0]]):
+            results.calls[modality] = call_proteins(module, decoder, cells, rows, reach)
+        elif isinstance(decoder, SparseDecoder):
             results.calls[modality] = call_genes(module, decoder, cells, rows, reach, results.counts)
         elif isinstance(decoder, NoisyDecoder):
             results.noise[modality] = settle_noise(module, decoder, cells, train_rows)

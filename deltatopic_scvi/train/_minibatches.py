@@ -14,6 +14,8 @@ _BUFFER_CELLS = 16_384
 _MOST_CELLS_AN_EPOCH = 2 * _BUFFER_CELLS
 _RUN_CELLS, _CELLS_AT_ONCE = 128, 2048
 _SHARE_OF_FREE_DEVICE_MEMORY = 0.5
+_MOST_COPIED_VALUES = 2**27
+"""A gigabyte. Larger counts that the kernels can't read in place, such as integers, are converted step by step."""
 
 
 class Minibatches:
@@ -27,7 +29,7 @@ class Minibatches:
     def __init__(
         self,
         cells: Cells,
-        resident: Minibatch | None,
+        resident: Minibatch | Cells | None,
         rows: Rows,
         batch_size: int,
         seed: int,
@@ -68,7 +70,7 @@ class Minibatches:
         if buffer is None:
             buffer, rows = self._cells.read(np.sort(rows)), rng.permutation(len(rows))
         for minibatch in np.array_split(rows, self._steps_a_buffer):
-            yield buffer.take(minibatch)
+            yield buffer.read(minibatch) if isinstance(buffer, Cells) else buffer.take(minibatch)
 
     def _runs_in_strata(self, rng: np.random.Generator) -> Rows:
         """The rows, ordered so that each share gets one run from every stretch of the file."""
@@ -143,15 +145,17 @@ class TopicSplitter(DataSplitter):
 
     def _minibatches(self, rows: Rows) -> Minibatches:
         device = self.trainer.strategy.root_device
-        if self._resident is None and not self.cells.on_disk:
+        in_place = device.type == "cpu" and self._resident is None and _is_costly_to_copy(self.cells)
+        if self._resident is None and not self.cells.on_disk and not in_place:
             self._resident = _on_device_if_it_fits(self.cells.read(), device)
             if not self.short_epochs:
                 self._resident.features = self._features(self._resident, device)
         size = self.batch_size or -(
             -default_batch_size(len(self.train_idx), device) // self.trainer.world_size
         )
+        resident = self.cells if in_place else self._resident
         return Minibatches(
-            self.cells, self._resident, rows, size, self.seed, self.trainer, short_epochs=self.short_epochs
+            self.cells, resident, rows, size, self.seed, self.trainer, short_epochs=self.short_epochs
         )
 
     def _features(self, cells: Minibatch, device: torch.device) -> torch.Tensor | None:
@@ -168,6 +172,19 @@ class TopicSplitter(DataSplitter):
 def default_batch_size(n_cells: int, device: torch.device) -> int:
     """A dozen steps an epoch, within the sizes at which a step's fixed cost is small and its noise useful."""
     return int(np.clip(-(-n_cells // 12), 128, 4096 if device.type == "cuda" else 1024))
+
+
+def _is_costly_to_copy(cells: Cells) -> bool:
+    """Whether reading all cells from memory would copy many values. Two readings share those that aren't copied."""
+    if cells.on_disk:
+        return False
+    rows = np.arange(min(len(cells), _RUN_CELLS))
+    copied = sum(
+        len(one.values)
+        for one, other in zip(*(cells.read(rows).counts.values() for _ in range(2)), strict=True)
+        if one.values.data_ptr() != other.values.data_ptr() or one.genes.data_ptr() != other.genes.data_ptr()
+    )
+    return copied * len(cells) > _MOST_COPIED_VALUES * len(rows)
 
 
 def _on_device_if_it_fits(cells: Minibatch, device: torch.device) -> Minibatch:

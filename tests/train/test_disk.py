@@ -98,3 +98,16 @@ def test_only_a_run_to_convergence_has_short_epochs(counts, monkeypatch):
         model = small.build(counts.copy())
         small.train(model, max_epochs=max_epochs, batch_size=counts.n_obs // 6, tolerance=1, finish=False)
         assert model.trainer.global_step == n_steps * model.n_epochs
+
+
+@pytest.mark.parametrize(("kind", "whole_reads"), [(np.float32, 1), (np.int32, 0)])
+def test_large_integer_counts_are_never_converted_whole(counts, monkeypatch, kind, whole_reads):
+    adata, asked, read = counts.copy(), [], CountMatrix.read
+    adata.X = adata.layers["spliced"].astype(kind)
+    expected = small.fit(adata, dt.BALSAM, finish=False).get_latent_representation()
+    monkeypatch.setattr(_minibatches, "_MOST_COPIED_VALUES", 1000)
+    model = small.build(adata, dt.BALSAM)
+    monkeypatch.setattr(CountMatrix, "read", lambda self, rows=None: asked.append(rows) or read(self, rows))
+    small.train(model, finish=False)
+    assert sum(rows is None for rows in asked) == whole_reads
+    np.testing.assert_allclose(model.get_latent_representation(), expected, atol=1e-3)
