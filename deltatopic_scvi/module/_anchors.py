@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ._module import TopicModule
 
 _TINY = 1e-6
+_NEIGHBOURS = 16
 
 
 def _n_modalities(module: "TopicModule", cells: Minibatch) -> np.ndarray:
@@ -40,7 +41,7 @@ def toward_anchors(
 ) -> torch.Tensor:
     """The logits, with those of cells that lack a modality moved to their posterior mean over the anchors.
 
-    A cell whose counts single out one anchor knows more than the anchors do, and stays where it is.
+    A cell whose counts single out one anchor knows more than the anchors do, and stays near its own best fit.
     """
     anchors, present = module.encoder.anchors.T, _n_modalities(module, cells)
     rows = np.flatnonzero((present > 0) & (present < len(module.decoders)))
@@ -52,9 +53,23 @@ def toward_anchors(
         for layer, has in zip(module.layers, some.has_layers(module.layers).T, strict=True)
         if has.any()
     ]
-    chances = torch.stack(fits).sum(0).softmax(1)
-    mixtures = torch.lerp(chances @ anchors, prior.mix(logits[index]), chances.square().sum(1, True))
+    fit = torch.stack(fits).sum(0)
+    chances, own = fit.softmax(1), _with_neighbours(prior.mix(logits[index]), anchors, fit, prior.is_program)
+    mixtures = torch.lerp(chances @ anchors, own, chances.square().sum(1, True))
     types = (mixtures + _TINY).log()
     types = types - types[:, ~prior.is_program].mean(1, True)
     programs = activity_logits(mixtures / (mixtures @ prior.hosts + _TINY))
     return logits.index_copy(0, index, torch.where(prior.is_program, programs, types))
+
+
+def _with_neighbours(
+    own: torch.Tensor, anchors: torch.Tensor, fit: torch.Tensor, is_program: torch.Tensor
+) -> torch.Tensor:
+    """Up to halfway to the anchors that fit best, which know what the missing modality tells apart.
+
+    It goes only as far as they are of the cell's own types, so a type without anchors keeps its place.
+    """
+    best, places = fit.topk(min(_NEIGHBOURS, len(anchors)), 1)
+    votes = best - best[:, -1:] + _TINY
+    near = (votes[:, :, None] * anchors[places]).sum(1) / votes.sum(1, True)
+    return torch.lerp(own, near, (own.minimum(near) * ~is_program).sum(1, True) / 2)
