@@ -1,4 +1,8 @@
-"""Covariates and a kept condition on real counts: `python -m tests.benchmarks.covariates`."""
+"""Covariates and a kept condition on real counts: `python -m tests.benchmarks.covariates [PART ...]`."""
+
+import sys
+import time
+from itertools import product
 
 import anndata
 import numpy as np
@@ -10,7 +14,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 import deltatopic_scvi as dt
 from tests.reference import shared_path
 
-N_PLANTED, FOLD, LEAST_CELLS = 100, 4, 30
+N_PLANTED, FOLD, LEAST_CELLS, N_SEEDS = 100, 4, 30, 3
 
 
 def read(name):
@@ -19,11 +23,15 @@ def read(name):
     return adata
 
 
-def proportions(adata, **setup):
+def trained(adata, seed=0, **setup):
     dt.BALSAM.setup_anndata(adata, **setup)
     model = dt.BALSAM(adata)
-    model.train(enable_progress_bar=False)
-    return model.get_proportions()
+    model.train(seed=seed, enable_progress_bar=False)
+    return model
+
+
+def proportions(adata, **setup):
+    return trained(adata, **setup).get_proportions()
 
 
 def cell_types(labels):
@@ -77,6 +85,23 @@ def interferon():
         }
 
 
+def cost():
+    """CPU seconds of a default fit, without and with five covariates that explain nothing."""
+    rng = np.random.default_rng(0)
+    keys = {"continuous_covariate_keys": ["a", "b", "c"], "categorical_covariate_keys": ["d", "e"]}
+    proportions(dt.datasets.simulate(500, 300, 3))  # so that no fit below compiles
+    for name, adata in {"kang": read("kang"), "simulated": dt.datasets.simulate(100_000, 2000, 16)}.items():
+        adata.obs[["a", "b", "c"]] = rng.normal(size=(adata.n_obs, 3))
+        adata.obs[["d", "e"]] = rng.integers([2, 3], size=(adata.n_obs, 2)).astype(str)
+        seconds = {"plain": 0.0, "five covariates": 0.0}
+        for seed, (fit, setup) in product(range(N_SEEDS), zip(seconds, ({}, keys), strict=True)):
+            start = time.process_time()
+            trained(adata, seed, **setup)
+            seconds[fit] += (time.process_time() - start) / N_SEEDS
+        yield {"data": name, **seconds, "added": seconds["five covariates"] / seconds["plain"] - 1}
+
+
 if __name__ == "__main__":
-    for rows in (planted, interferon):
-        print(pd.DataFrame(rows()).round(3).to_string(index=False), flush=True)
+    parts = {part.__name__: part for part in (planted, interferon, cost)}
+    for name in sys.argv[1:] or parts:
+        print(pd.DataFrame(parts[name]()).round(3).to_string(index=False), flush=True)
