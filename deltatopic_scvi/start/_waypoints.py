@@ -6,9 +6,10 @@ from ._clusters import k_means, means, members
 from ._spectrum import Axes
 
 _NEIGHBOURS = 8
-_DETOUR = 0.6
+_DETOUR = 0.55
 """The line between two neighbours passes a waypoint within this share of its distance to the nearest. Types with
-markers of their own lie at 0.87, and one that has none, among several that do, at 0.71."""
+markers of their own lie at 0.87, and one that has none, among several that do, at 0.71. Effector
+CD8 T cells, which are a type between memory T and NK cells, lie at about 0.6."""
 _DETOUR_DEVIATIONS = 2.2
 """And within so many of its cells' true standard deviations along the line, as when they fill it evenly. A type that
 merely lies between two others is more compact."""
