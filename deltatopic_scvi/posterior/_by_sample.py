@@ -14,6 +14,7 @@ from ..module import TopicModule
 from ..nn import SparseDecoder
 from ..start import reach
 from ._evidence import layer_evidence
+from ._panel_levels import sample_levels
 from ._pools import cross_fit
 from ._results import GeneCalls
 
@@ -110,6 +111,8 @@ def _levels(
     module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: Rows
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Layers x genes x topics: each gene's level in one sample, and its variance."""
+    if levels := sample_levels(module, decoder, cells, rows):
+        return levels
     means, variances = torch.zeros(2, len(decoder.layers), decoder.n_features, module.n_topics)
     for pools in cross_fit(module, decoder, cells, rows).folds:
         for index, part in enumerate(pools.values()):

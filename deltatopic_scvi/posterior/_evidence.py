@@ -42,7 +42,10 @@ def layer_evidence(pools: Pools, is_program: torch.Tensor) -> Evidence:
         _regress(pools.part(slice(first, first + step)), is_type, factor)
         for first in range(0, len(pools.genes), step)
     ]
-    level, slope, curvature = (torch.cat(part)[:, :n_topics] for part in zip(*parts, strict=True))
+    level, slope, curvature = (torch.cat(part) for part in zip(*parts, strict=True))
+    level, slope, curvature = (
+        part[:, :n_topics] for part in (level, slope / pools.inflation, curvature / pools.inflation)
+    )
     centred, molecules = (pools.design - pools.design.mean(0) * ~is_type)[:, :n_topics], pools.expected.sum(0)
     skew = molecules @ centred.pow(3) / (molecules @ centred.square() + 1e-12)
     return Evidence(level, slope, curvature, skew.expand_as(level))
