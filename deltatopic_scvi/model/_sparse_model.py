@@ -163,7 +163,7 @@ class SparseTopicModel(TopicModel):
     ) -> pd.DataFrame:
         """The genes with the largest loadings. Take genes to publish from `get_gene_table`, which has an error rate.
 
-        A δ counts only if the topic's cells have ten molecules of the gene in each layer.
+        A δ counts only if the topic's cells have 20 molecules of the gene in each layer.
 
         Parameters
         ----------

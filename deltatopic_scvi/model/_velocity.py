@@ -24,7 +24,7 @@ from ..posterior import (
     topic_rates,
     trusted_genes,
 )
-from ..stats import FEWEST_IN_TOPIC
+from ..stats import FEWEST_MOLECULES
 from ._sparse_model import SparseTopicModel
 
 _SMALLEST_FREQUENCY = 1e-15
@@ -142,7 +142,7 @@ class VelocityModel(SparseTopicModel):
         if component != "delta" or self._results().dynamics is None:
             return loadings
         scarcer = torch.minimum(*self._molecules().values()).float()
-        return loadings.where(self._table(scarcer, modality) >= FEWEST_IN_TOPIC, 0)
+        return loadings.where(self._table(scarcer, modality) >= FEWEST_MOLECULES, 0)
 
     @wraps(SparseTopicModel.get_gene_table, assigned=())
     def get_gene_table(self, component: str | None = None, fdr: float = 0.05, **options: Any) -> pd.DataFrame:
@@ -163,7 +163,7 @@ class VelocityModel(SparseTopicModel):
         - `spliced_molecules`, `unspliced_molecules`: the gene's, in the topic's cells.
         - `rate`, `rate_sd`: the relative change of its spliced RNA there, in a typical mRNA's lifetime.
         - `kind`: `"switching on"` or `"switching off"` if that change bears δ out; `"intronic share"` if it can't
-          explain half of δ; `"few molecules"` with under ten in a layer; and otherwise `"unclear"`.
+          explain half of δ; `"few molecules"` with under 20 in a layer; and otherwise `"unclear"`.
 
         Examples
         --------

@@ -20,12 +20,12 @@ from .._inputs import (
     require_delta,
 )
 from .._keys import FIELD_ARROWS, FIELD_POSITIONS, SPLICED, UNSPLICED, loadings_key
+from ..stats import FEWEST_MOLECULES
 from ._axes import OTHER_COLOR, Panels, longest_inches, new_axes, panels, plain, side_legend
 from ._palette import Palette, colors_for
 
 _MAX_POINTS = 20_000
 _MAX_PANELS = 36
-_MIN_COUNTS = 20
 _NEAR_PEAK = 0.6
 _CELLS_A_POOL, _MAX_POOLS = 20, 400
 
@@ -159,7 +159,7 @@ def spliced_unspliced(
         raise ValueError(f"{topic!r} is empty, so it has no cells or genes to draw.")
     members, leading = _pools(theta.to_numpy(), theta.columns.get_loc(topic))
     pooled = [pooled_counts(adata, layer, members) for layer in (spliced_layer, unspliced_layer)]
-    seen = np.minimum(*(counts[:, leading].sum(1) for counts in pooled)) >= _MIN_COUNTS
+    seen = np.minimum(*(counts[:, leading].sum(1) for counts in pooled)) >= FEWEST_MOLECULES
     places = _gene_places(delta, seen, genes, 1 if isinstance(ax, Axes) else n_genes)
     spliced, unspliced = (1e4 * counts[places] / counts.sum(0).clip(1e-12) for counts in pooled)
     (color,) = colors_for([topic], theta.columns, palette, adata)

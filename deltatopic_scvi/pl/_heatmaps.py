@@ -58,7 +58,7 @@ def top_genes(
         `{"delta": ..., "rho": ..., "beta": ...}`. A gene that a component lacks is grey there.
     component
         The component that picks the genes and is drawn first. By default the first one. With an AnnData, a δ
-        counts only if the topic's cells have ten molecules of the gene in each layer.
+        counts only if the topic's cells have 20 molecules of the gene in each layer.
     n_genes
         Genes per topic; by default up to 10, and about 64 in all. A gene is drawn once, and a zero never.
     direction
@@ -94,7 +94,7 @@ def top_genes(
         and isinstance(loadings, AnnData)
         and {SPLICED, UNSPLICED} <= set(loadings.layers)
     ):
-        ranked = ranked.where(_scarcer_molecules(loadings, shown) >= stats.FEWEST_IN_TOPIC, 0)
+        ranked = ranked.where(_scarcer_molecules(loadings, shown) >= stats.FEWEST_MOLECULES, 0)
     genes = _pick_genes(ranked, n_genes, direction)
 
     blocks, colors = [], []

@@ -5,6 +5,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
+from matplotlib.patheffects import withStroke
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
@@ -78,7 +79,7 @@ def topic_transitions(
     ax.scatter(
         places[:, 0], places[:, 1], s=380, c=colors_for(topics, known, palette), edgecolor="white", zorder=3
     )
-    backdrop = {"facecolor": "white", "alpha": 0.8, "lw": 0, "pad": 1}
+    halo = [withStroke(linewidth=2, foreground="white")]
     for topic, place, centre in zip(topics, places, inches, strict=True):
         # The name goes on the side with fewer arrows in it.
         x, y = (np.concatenate(paths) - centre).T
@@ -88,7 +89,7 @@ def topic_transitions(
         side = 1 if in_the_way.sum() < 0 else -1
         ax.annotate(
             plain(topic), place, (0, 13 * side), textcoords="offset points", ha="center",
-            va="bottom" if side > 0 else "top", size=9, bbox=backdrop,
+            va="bottom" if side > 0 else "top", size=9, path_effects=halo,
         )  # fmt: skip
     ax.set(xlim=(-0.5, width - 0.5), ylim=(places[:, 1].min() - 0.9, places[:, 1].max() + 0.7))
     ax.set_axis_off()

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..stats import FEWEST_IN_TOPIC, FEWEST_MOLECULES, state_weights
+from ..stats import FEWEST_MOLECULES, state_weights
 from ._results import Dynamics
 
 SCALES = {"sqrt": (0.5, 0.5), "linear": (1.0, 0.0), "log": (1.0, 1.0)}
@@ -58,7 +58,7 @@ def explain_delta(
     switching = explained >= np.maximum(_SURE * sd, _SLOWEST_SWITCH)
     unexplained = explained + _SURE * sd < np.abs(delta) / 2
     return np.select(
-        [molecules < FEWEST_IN_TOPIC, switching & (delta < 0), switching, unexplained],
+        [molecules < FEWEST_MOLECULES, switching & (delta < 0), switching, unexplained],
         [FEW_MOLECULES, "switching on", "switching off", "intronic share"],
         "unclear",
     ).astype(object)

@@ -15,12 +15,11 @@ from ._flow import (
 )
 from ._intervals import outside_interval
 from ._noise import differential_noise, dispersion_trend
-from ._ranking import FEWEST_IN_TOPIC, q_values, top_genes
+from ._ranking import q_values, top_genes
 from ._states import CELLS_FOR_STATES, Levels, find_states, pool_states, state_weights
 
 __all__ = [
     "CELLS_FOR_STATES",
-    "FEWEST_IN_TOPIC",
     "FEWEST_MOLECULES",
     "STABLE",
     "SURE_ZSCORE",

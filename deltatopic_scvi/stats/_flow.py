@@ -15,7 +15,7 @@ from scipy.spatial.distance import cdist
 from ._states import Array, Levels
 
 FEWEST_MOLECULES = 20
-"""In each layer, for a gene to have a say."""
+"""In each layer, for a gene to have a say. A ratio of fewer is off by a fifth or more."""
 
 SURE_ZSCORE = 4.0
 """Of the genes' agreement on a flow. Simulated cells at rest seldom reach it."""

@@ -6,9 +6,6 @@ from numpy.typing import NDArray
 
 from .._checks import require_choice, require_count
 
-FEWEST_IN_TOPIC = 10
-"""Molecules in each layer in a topic's cells, for a δ to rank. A ratio of fewer is off by a third or more."""
-
 
 def top_genes(loadings: pd.DataFrame, n_genes: int, direction: str) -> pd.DataFrame:
     """Ranks x topics: the names of the genes with the most positive, most negative or largest loadings.
