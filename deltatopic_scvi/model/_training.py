@@ -28,7 +28,7 @@ def train(
     plan_kwargs: dict[str, Any] | None = None,
     *,
     seed: int | None = None,
-    tolerance: float = 3e-3,
+    tolerance: float | None = None,
     checkpoint_dir: str | os.PathLike | None = None,
     finish: bool = True,
     **trainer_kwargs: Any,
@@ -58,7 +58,8 @@ def train(
     seed
         Decides the split, the start and every draw. By default `scvi.settings.seed`, or else 0.
     tolerance
-        Convergence is an improvement of the ELBO by less than this share per 100 steps.
+        Convergence is an improvement of the ELBO by less than this share per 100 steps. By default 0.006, or
+        0.003 for NoisyTopic.
     checkpoint_dir
         A folder that gets a checkpoint after every epoch. Running the same call again resumes from it.
     finish
@@ -78,7 +79,7 @@ def train(
         datasplitter_kwargs={"shuffle_set_split": shuffle_set_split, **(datasplitter_kwargs or {})},
         plan_kwargs=plan_kwargs,
         seed=seed,
-        tolerance=tolerance,
+        tolerance=self.module.pace.tolerance if tolerance is None else tolerance,
         checkpoint_dir=checkpoint_dir,
         **trainer_kwargs,
     )

@@ -13,7 +13,17 @@ from torch.nn.functional import one_hot
 
 from ..data import Minibatch
 from ..kernels import room, to_device
-from ..nn import DECODERS, Decoder, Encoder, NoisyDecoder, Spec, TypedModuleDict, Weights, proportion_prior
+from ..nn import (
+    DECODERS,
+    Decoder,
+    Encoder,
+    NoisyDecoder,
+    Pace,
+    Spec,
+    TypedModuleDict,
+    Weights,
+    proportion_prior,
+)
 from ._anchors import toward_anchors
 from ._refine import by_descent, by_quadratics, curvature
 
@@ -21,8 +31,7 @@ _LARGEST_FIRST_VARIANCE = 4.0
 """The encoder's variances scale the first step of refinement, which must not overshoot."""
 _MOST_TOPICS_FOR_QUADRATICS, _FLOATS_OF_QUADRATICS = 128, 2**23
 """With more topics, a cell's topics x topics curvature costs more than the passes that it saves."""
-_LEARNING_RATES = {"encoder": 0.4, "prior": 3.0}
-"""The encoder starts at the topics, and a faster one would wander along directions that fit no better."""
+_PRIOR_RATE = 3.0
 
 
 class TopicModule(BaseModuleClass):
@@ -89,6 +98,11 @@ class TopicModule(BaseModuleClass):
         """The number of topics in the results, the empty ones included."""
         return self.spec.n_topics or max(int(self.columns.max()) + 1, self.spec.n_seeded)
 
+    @property
+    def pace(self) -> Pace:
+        """That of the first modality's likelihood."""
+        return next(iter(self.decoders.values())).pace
+
     def pad(self, by_topic: torch.Tensor) -> torch.Tensor:
         """Spread the last axis over the columns of the results, with exact zeros for the empty topics."""
         padded = by_topic.new_zeros(*by_topic.shape[:-1], self.n_columns)
@@ -110,7 +124,7 @@ class TopicModule(BaseModuleClass):
         part, *path = parameter.split(".")
         if part == "decoders":
             return self.decoders[path[0]].learning_rate(path[-1])
-        return _LEARNING_RATES[part]
+        return self.pace.encoder_rate if part == "encoder" else _PRIOR_RATE
 
     def seed(self, seed: int) -> None:
         """Decide the draws of `forward`. They use the module's own generators, so threads can't disturb them."""

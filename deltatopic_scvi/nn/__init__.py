@@ -1,6 +1,6 @@
 """The parts that a module is made of: the encoder, the prior on proportions, and a decoder per likelihood."""
 
-from ._decoder import Decoder, Estimates, Weights
+from ._decoder import Decoder, Estimates, Pace, Weights
 from ._encoder import Branch, Encoder
 from ._noisy_decoder import NoisyDecoder
 from ._panel_decoder import MOST_PANEL_FEATURES, PANEL, PanelDecoder
@@ -42,6 +42,7 @@ __all__ = [
     "Modality",
     "NoisyDecoder",
     "NormalPrior",
+    "Pace",
     "ProportionPrior",
     "SparseDecoder",
     "SparsePrior",

@@ -30,11 +30,22 @@ class Estimates(NamedTuple):
     """Covariates x genes: their effects."""
 
 
+class Pace(NamedTuple):
+    """How a fit with some likelihood is best trained."""
+
+    encoder_rate: float
+    """As a multiple of the plan's. A faster encoder would wander along directions that fit no better."""
+    adam_memory: tuple[float, float]
+    tolerance: float
+
+
 class Decoder(nn.Module, ABC):
     """From topic proportions to the counts of one modality. `columns` are its topics' places in the results."""
 
     learning_rates: ClassVar[dict[str, float]] = {"bias": 3.0, "batch_offsets": 3.0, "covariate_weights": 3.0}
-    """By the last part of a parameter's name, as multiples of the encoder's."""
+    """By the last part of a parameter's name, as multiples of the plan's."""
+
+    pace: ClassVar = Pace(0.4, (0.9, 0.99), 3e-3)
 
     _same_condition: torch.Tensor
 
@@ -92,7 +103,7 @@ class Decoder(nn.Module, ABC):
         """Take up the estimates. `cells` and `theta` are a few cells, to fit the noise on."""
 
     def learning_rate(self, parameter: str) -> float:
-        """A parameter's learning rate, as a multiple of the encoder's."""
+        """A parameter's learning rate, as a multiple of the plan's."""
         return self.learning_rates[parameter]
 
     def nuisance_penalty(self) -> torch.Tensor | float:

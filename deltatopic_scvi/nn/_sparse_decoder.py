@@ -10,7 +10,7 @@ from scipy.optimize import minimize_scalar
 
 from ..data import Minibatch
 from ..kernels import SparseCounts, dirichlet_multinomial, log_rates, project
-from ._decoder import ALL, Decoder, Estimates, Weights
+from ._decoder import ALL, Decoder, Estimates, Pace, Weights
 from ._spec import Modality, Spec
 from ._spike_slab import SpikeSlab
 from ._typed_dict import TypedModuleDict
@@ -23,7 +23,14 @@ class SparseDecoder(Decoder):
     """A layer's log rates are its bias plus the topic proportions times the sum of its components."""
 
     # Loadings learn faster than the encoder, and their logits, which have far to go, fastest.
-    learning_rates: ClassVar = Decoder.learning_rates | {"mean": 8.0, "logit": 30.0, "log_variance": 30.0}
+    learning_rates: ClassVar = Decoder.learning_rates | {
+        "bias": 8.0,
+        "mean": 6.0,
+        "logit": 30.0,
+        "log_variance": 15.0,
+    }
+    # The gene calls work the loadings out afresh, so a couple of hundred brisk steps are enough.
+    pace: ClassVar = Pace(0.7, (0.7, 0.9), 6e-3)
 
     def __init__(self, modality: Modality, spec: Spec, columns: torch.Tensor) -> None:
         super().__init__(modality, spec, columns)

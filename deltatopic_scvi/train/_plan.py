@@ -103,7 +103,7 @@ class TopicTrainingPlan(TrainingPlan):
         else:
             optimizer = {"Adam": torch.optim.Adam, "AdamW": torch.optim.AdamW}[self.optimizer_name](
                 [{"params": group, "lr": self.lr * rate} for rate, group in groups.items()],
-                betas=(0.9, 0.99),
+                betas=self.module.pace.adam_memory,
                 eps=self.eps,
                 weight_decay=self.weight_decay,
                 # Lightning won't clip the gradients of a fused optimiser in mixed precision.
