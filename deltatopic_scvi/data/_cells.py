@@ -86,13 +86,17 @@ class Cells:
             *(torch.from_numpy(x[index]) for x in (self.batch, self.labels, self.condition, self.covariates)),
         )
 
+    def chunk_size(self, device: torch.device) -> int:
+        """As many cells as keep a dense chunk small."""
+        width = max(len(layer.measured) for layer in self.layers.values())
+        return room(device) * int(np.clip(_DENSE_VALUES_A_CHUNK // width, *_CELLS_A_CHUNK))
+
     def chunks(
         self, rows: Rows | None = None, device: torch.device = CPU, size: int | None = None
     ) -> Iterator[Minibatch]:
-        """The cells in the order given, `size` at a time; by default as many as keep a dense chunk small."""
+        """The cells in the order given, `size` or else `chunk_size` at a time."""
         rows = np.arange(len(self)) if rows is None else rows
-        width = max(len(layer.measured) for layer in self.layers.values())
-        size = size or room(device) * int(np.clip(_DENSE_VALUES_A_CHUNK // width, *_CELLS_A_CHUNK))
+        size = size or self.chunk_size(device)
         for first in range(0, len(rows), size):
             yield self.read(rows[first : first + size]).to(device)
 

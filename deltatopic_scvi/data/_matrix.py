@@ -97,24 +97,33 @@ class CountMatrix:
     def _runs(self, rows: NDArray[np.int64]) -> list[NDArray[np.int64]]:
         """Ascending rows, in groups that one bounded slice each covers."""
         span = max(_DENSE_VALUES_AT_ONCE // self._matrix.shape[1], 1) if self._is_dense else _ROWS_AT_ONCE
-        breaks = (np.diff(rows) > _ROWS_WORTH_SKIPPING) | (np.diff(rows // span) > 0)
+        breaks = (np.diff(rows) > _ROWS_WORTH_SKIPPING) | (np.diff((rows - rows[:1]) // span) > 0)
         return np.split(rows, np.flatnonzero(breaks) + 1)
 
     def _read_stored_runs(self, rows: NDArray[np.int64], runs: list[NDArray[np.int64]]) -> sparse.csr_matrix:
         """Straight from the file's three arrays, since anndata spends milliseconds on every slice."""
         starts, *sources = self._stored
         offsets = np.concatenate([[0], np.cumsum(starts[rows + 1] - starts[rows])])
-        # The indices keep their type until they are checked, since a cast could wrap a bad one into range.
-        genes, values, done = np.empty(offsets[-1], sources[0].dtype), np.empty(offsets[-1], np.float32), 0
-        for run in runs:
+
+        def read(source: Any, run: NDArray[np.int64]) -> NDArray:
             bounds = starts[run[0] : run[-1] + 2]
-            parts = [source[int(bounds[0]) : int(bounds[-1])] for source in sources]
-            if len(run) < len(bounds) - 1:
-                wanted = np.repeat(np.isin(np.arange(run[0], run[-1] + 1), run), np.diff(bounds))
-                parts = [part[wanted] for part in parts]
-            place = slice(done, done + len(parts[0]))
-            genes[place], values[place] = parts
-            done = place.stop
+            part = source[int(bounds[0]) : int(bounds[-1])]
+            if len(run) == len(bounds) - 1:
+                return part
+            return part[np.repeat(np.isin(np.arange(run[0], run[-1] + 1), run), np.diff(bounds))]
+
+        def gather(source: Any, kind: Any) -> NDArray:
+            if len(runs) == 1:
+                return read(source, runs[0]).astype(kind, copy=False)
+            whole, done = np.empty(offsets[-1], kind), 0
+            for run in runs:
+                part = read(source, run)
+                whole[done : done + len(part)] = part
+                done += len(part)
+            return whole
+
+        # The indices keep their type until they are checked, since a cast could wrap a bad one into range.
+        genes, values = gather(sources[0], sources[0].dtype), gather(sources[1], np.float32)
         shape = (len(rows), self._matrix.shape[1])
         check_compressed(offsets, genes, values, shape, self.name)
         return sparse.csr_matrix((values, genes, offsets), shape=shape)

@@ -97,8 +97,11 @@ def _write_cells(data: Data, values: NDArray, model: Model, components: list[str
             f"`obsm[{_keys.PROPORTIONS!r}]`. Give it another name with `rename_topics`.",
             stacklevel=5,
         )
-    columns = pd.DataFrame(np.where(values[:, -1:] < 0, np.nan, theta), obs.index, topics).drop(columns=taken)
-    data.obs = pd.concat([obs, columns], axis=1)
+    empty = values[:, -1] < 0
+    columns = {
+        name: np.where(empty, np.nan, theta[:, k]) for k, name in enumerate(topics) if name not in taken
+    }
+    data.obs = pd.concat([obs, pd.DataFrame(columns, obs.index, copy=False)], axis=1)
     data.obsm[_keys.PROPORTIONS] = theta
     data.uns[_keys.TOPIC_COLORS] = list(topic_colors(topics).values())
     data.uns[_keys.TOPICS] = {

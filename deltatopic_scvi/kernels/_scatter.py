@@ -13,20 +13,22 @@ from ._simd import WIDTH, accumulate, address, load, product, splat, store
 from ._tiles import GENES_IN_CACHE, accumulate_rows, clear, floats
 
 NO_WEIGHT = 1e-20
-GENES_A_STRIDE, LONGEST_STRIDE = 400, 4
-"""A cell with many genes needs only some of those that it holds once, which are the most and matter least."""
+GENES_A_STRIDE, LONGEST_STRIDE = 200, 8
+FEW_MOLECULES = 2
+"""A cell with many genes needs only some of those that it holds so seldom, which are the most and matter least."""
 
 
 def plain_scatter(counts: SparseCounts, repeats: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Cells x topics x topics: the weighted sum of squares of the genes' `weights` around their mean.
 
     A gene's first molecule has a weight of 1, and each further one that of the cell's `repeats`. Of the genes
-    with one molecule or less, every so many-th stands for those in between.
+    with few molecules, every so many-th stands for those in between.
     """
     cells, values = counts.cells(), counts.values
     strides = (1 + counts.offsets.diff() // GENES_A_STRIDE).clamp_max(LONGEST_STRIDE)[cells]
     chosen = (torch.arange(len(values), device=counts.device) - counts.offsets[cells]) % strides == 0
-    votes = torch.where(values > 1, 1 + (values - 1) * repeats[cells], values * strides * chosen)
+    votes = torch.where(values > 1, 1 + (values - 1) * repeats[cells], values)
+    votes = torch.where(values > FEW_MOLECULES, votes, votes * strides * chosen)
     none = torch.zeros_like(weights[:, 0])
     sums, totals = plain_project(counts, votes, none, weights), counts.sum_by_cell(votes) + NO_WEIGHT
     squares = [plain_project(counts, votes, none, weights * column[:, None]) for column in weights.T]
@@ -71,9 +73,12 @@ def _scatter(
         )
         for i in range(offsets[cell], offsets[cell + 1]):
             # Written in any case, and kept or not without a branch.
-            vote = np.float32(1) + (x[i] - np.float32(1)) * repeat if x[i] > 1 else x[i] * np.float32(stride)
-            kept[n_kept], votes[n_kept] = index[i], vote
-            n_kept += (x[i] > 1) | (phase == 0)
+            vote, is_few = (
+                np.float32(1) + (x[i] - np.float32(1)) * repeat if x[i] > 1 else x[i],
+                x[i] <= FEW_MOLECULES,
+            )
+            kept[n_kept], votes[n_kept] = index[i], vote * np.float32(stride) if is_few else vote
+            n_kept += (not is_few) | (phase == 0)
             phase = 0 if phase + 1 == stride else phase + 1
         for start in range(0, n_kept, GENES_IN_CACHE):
             n = min(GENES_IN_CACHE, n_kept - start)

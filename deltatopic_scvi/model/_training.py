@@ -92,7 +92,7 @@ def train(
         run()
     finally:
         self.results_ = None  # a callback may have asked for them midway
-    _number_topics(self)
+    _number_topics(self, run.data_splitter.cells)
     if finish:  # at once, since the user's next step may normalise the counts
         with keeping_the_model(self):
             self.finish()
@@ -108,9 +108,9 @@ def finish(self: Any) -> None:
     self.module.load_state_dict(finish_copy(self).state_dict())
 
 
-def _number_topics(model: Any) -> None:
+def _number_topics(model: Any, cells: Cells | None = None) -> None:
     if not model.is_numbered_:
-        settle_topics(model.module, *_training_cells(model))
+        settle_topics(model.module, *_training_cells(model, cells))
         model.is_numbered_, model.results_ = True, None
 
 
@@ -121,13 +121,13 @@ def finish_copy(model: Any) -> TopicModule:
     return module
 
 
-def _training_cells(model: Any) -> tuple[Cells, Rows]:
+def _training_cells(model: Any, cells: Cells | None = None) -> tuple[Cells, Rows]:
     model.require_trained()
     if model.reference_sizes_ is not None:
         raise ValueError(
             "A query model has its reference's gene results. Call `finish()` on the reference first."
         )
-    cells = model.read()
+    cells = model.read() if cells is None else cells
     split = [
         part
         for part in (model.train_indices, model.validation_indices, model.test_indices)

@@ -101,6 +101,7 @@ class TopicSplitter(DataSplitter):
         super().__init__(adata_manager, **{**kwargs, "drop_last": True})
         self.cells, self.seed, self.batch_size = cells, seed, batch_size
         self._resident: Minibatch | None = None
+        self._to_convergence = to_convergence
         self.setup()
         self.short_epochs = (
             to_convergence and len(self.train_idx) > _MOST_CELLS_AN_EPOCH and not len(self.val_idx)
@@ -150,9 +151,8 @@ class TopicSplitter(DataSplitter):
             self._resident = _on_device_if_it_fits(self.cells.read(), device)
             if not self.short_epochs:
                 self._resident.features = self._features(self._resident, device)
-        size = self.batch_size or -(
-            -default_batch_size(len(self.train_idx), device) // self.trainer.world_size
-        )
+        default = default_batch_size(len(self.train_idx), device, self._to_convergence)
+        size = self.batch_size or -(-default // self.trainer.world_size)
         resident = self.cells if in_place else self._resident
         return Minibatches(
             self.cells, resident, rows, size, self.seed, self.trainer, short_epochs=self.short_epochs
@@ -169,9 +169,13 @@ class TopicSplitter(DataSplitter):
         )
 
 
-def default_batch_size(n_cells: int, device: torch.device) -> int:
-    """A dozen steps an epoch, within the sizes at which a step's fixed cost is small and its noise useful."""
-    return int(np.clip(-(-n_cells // 12), 128, 4096 if device.type == "cuda" else 1024))
+def default_batch_size(n_cells: int, device: torch.device, to_convergence: bool = True) -> int:
+    """A dozen steps an epoch, within the sizes at which a step's fixed cost is small and its noise useful.
+
+    Convergence takes a number of steps, whereas a set number of passes ends sooner in larger ones.
+    """
+    largest = (4096 if device.type == "cuda" else 1024) * (1 if to_convergence else 2)
+    return int(np.clip(-(-n_cells // 12), 128, largest))
 
 
 def _is_costly_to_copy(cells: Cells) -> bool:

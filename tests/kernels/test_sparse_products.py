@@ -91,8 +91,8 @@ def test_scatter_equals_plain_and_numpy(dense, n_topics):
     votes = np.minimum(dense, 1) + np.maximum(dense - 1, 0) * repeats.numpy()[:, None]
     for row, own in zip(dense, votes, strict=True):
         genes = np.flatnonzero(row)
-        stride = min(1 + len(genes) // 400, 4)
-        own[genes] *= np.where(row[genes] > 1, 1, stride * (np.arange(len(genes)) % stride == 0))
+        stride = min(1 + len(genes) // 200, 8)
+        own[genes] *= np.where(row[genes] > 2, 1, stride * (np.arange(len(genes)) % stride == 0))
     for function in (scatter, plain_scatter):
         for result, own in zip(function(counts, repeats, weights), votes, strict=True):
             expected = own.sum() * np.cov(weights.T, aweights=own, ddof=0) if own.any() else 0

@@ -10,7 +10,7 @@ from ._jit import Block, kernel
 
 _VALUES_TO_COPY, _VALUES_TO_SCATTER = tl.constexpr(512), tl.constexpr(64)
 _FLOATS_A_STEP, _COLUMNS = 2048, 64
-_NO_WEIGHT = tl.constexpr(plain.NO_WEIGHT)
+_NO_WEIGHT, _FEW_MOLECULES = tl.constexpr(plain.NO_WEIGHT), tl.constexpr(plain.FEW_MOLECULES)
 _GENES_A_STRIDE, _LONGEST_STRIDE = tl.constexpr(plain.GENES_A_STRIDE), tl.constexpr(plain.LONGEST_STRIDE)
 
 
@@ -84,7 +84,8 @@ def _scatter(
     for first in range(0, length, _VALUES_TO_SCATTER):
         at = first + tl.arange(0, _VALUES_TO_SCATTER)
         count = tl.load(values + start + at, at < length, 0.0)
-        votes = tl.where(count > 1, 1 + (count - 1) * repeat, tl.where(at % stride == 0, count * stride, 0.0))
+        votes = tl.where(count > 1, 1 + (count - 1) * repeat, count)
+        votes = tl.where(count > _FEW_MOLECULES, votes, tl.where(at % stride == 0, votes * stride, 0.0))
         places = weights + tl.load(genes + start + at, at < length, 0)[:, None] * n_topics + topic[None, :]
         rows = tl.load(places, (votes[:, None] > 0) & (topic[None, :] < n_topics), 0.0)
         voted = rows * votes[:, None]
