@@ -43,7 +43,7 @@ def train(
         Train for this many passes over the cells, not until convergence. Without it, a fit of over 32,768
         cells counts about 16,384 of them as an epoch.
     accelerator, devices
-        As in Lightning. Several devices train by DDP.
+        As in Lightning, but under 10,000 cells `"auto"` is the CPU. Several devices train by DDP.
     train_size, validation_size, shuffle_set_split, datasplitter_kwargs
         As in scvi-tools, but by default every cell is trained on, unless another argument needs validation.
     load_sparse_tensor

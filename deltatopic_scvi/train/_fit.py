@@ -23,10 +23,13 @@ from ._signals import TERMINATED, Terminated, stopping_on_signals
 
 _EPOCH_LIMIT = 2000
 _VALIDATION_SHARE = 0.1
+_CELLS_FOR_A_CARD = 10_000
+"""With fewer, the CPU is done in about the time that a card takes to start."""
 
 # None of these is something that a user could act on.
 _NOISE = (
     "early_stopping was automatically disabled",
+    "GPU available but not used",
     "The number of training batches",
     "Total length of .* across ranks is zero",
     "It is recommended to use `self.log",
@@ -76,6 +79,8 @@ def prepare_run(
         validation_size=validation_size,
         **datasplitter_kwargs,
     )
+    if len(splitter.cells) < _CELLS_FOR_A_CARD and _leaves_the_device_open(trainer_kwargs):
+        trainer_kwargs["accelerator"] = "cpu"
     plan = TopicTrainingPlan(
         model.module,
         from_data=not model.is_trained,
@@ -84,6 +89,13 @@ def prepare_run(
         **plan_options,
     )
     return TopicRunner(model, plan, splitter, max_epochs=max_epochs or _EPOCH_LIMIT, **trainer_kwargs)
+
+
+def _leaves_the_device_open(trainer_kwargs: dict[str, Any]) -> bool:
+    return all(
+        trainer_kwargs.get(key, "auto") == "auto"
+        for key in ("accelerator", "devices", "strategy", "precision")
+    )
 
 
 def _needs_validation(plan_kwargs: dict[str, Any], trainer_kwargs: dict[str, Any]) -> bool:

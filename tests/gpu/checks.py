@@ -19,6 +19,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 import deltatopic_scvi as dt
+from tests import small
 from tests.gpu import fits
 
 CARD_TOLERANCE = 0.2
@@ -185,6 +186,14 @@ def a_step_never_waits_for_the_card(using):
         assert loss.isfinite()
 
 
+def only_large_data_goes_to_the_card_by_default(using):
+    with using() as accelerator:
+        for n_cells, expected in ((300, "cpu"), (10_000, accelerator)):
+            assert (
+                small.fit(small.simulate(n_cells), accelerator="auto", max_epochs=1).device.type == expected
+            )
+
+
 @contextmanager
 def _forbidding_waits(accelerator):
     set_mode = torch.cuda.set_sync_debug_mode if accelerator == "cuda" else lambda _: None
@@ -217,4 +226,11 @@ def on_a_card():
         for precision in ("16-mixed", "bf16-mixed"):
             check = partial(half_precision_stays_within_the_steps, fit=fit, precision=precision)
             found[f"{fit.__name__}: {precision}"] = check
-    return found | {check.__name__: check for check in (*WITH_ANY_DEVICE, a_step_never_waits_for_the_card)}
+    return found | {
+        check.__name__: check
+        for check in (
+            *WITH_ANY_DEVICE,
+            a_step_never_waits_for_the_card,
+            only_large_data_goes_to_the_card_by_default,
+        )
+    }
