@@ -5,6 +5,7 @@ from mudata import MuData
 from sklearn.metrics import adjusted_rand_score
 
 import deltatopic_scvi as dt
+from deltatopic_scvi.module._anchors import _with_neighbours
 from tests import small
 from tests.modalities.simulation import score_calls, simulate
 
@@ -43,6 +44,12 @@ def test_one_modality_places_new_cells_and_predicts_the_others(fitted, modality,
     observed = fitted.adata["rna"].to_df().groupby(fitted.adata["rna"].obs["label"], observed=True).mean()
     changes = (np.log(table.to_numpy() / table.to_numpy().mean(0) + 0.1) for table in (predicted, observed))
     assert np.corrcoef(*map(np.ravel, changes))[0, 1] > 0.8
+
+
+def test_anchors_draw_a_cell_halfway_unless_they_are_of_other_types():
+    anchors, own = torch.tensor([[1.0, 0, 0, 0.8]]).repeat(20, 1), torch.eye(4)[:2]
+    moved = _with_neighbours(own, anchors, torch.linspace(0, 50, 20).repeat(2, 1), torch.arange(4) == 3)
+    np.testing.assert_allclose(moved, [[1, 0, 0, 0.4], [0, 1, 0, 0]], atol=1e-5)
 
 
 def test_background_makes_no_topic():
