@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import zarr
 from anndata.io import read_elem
 
 from .._keys import DOMINANT_TOPIC, MATURE, NASCENT, SPLICED, UNSPLICED
@@ -54,7 +53,7 @@ def check_stored(root: Any, source: Path, *, backed: bool) -> None:
         names = root[key].attrs.get("_index")
         if isinstance(names, str):
             _check_names(root[key][names], f"{key} in {source}")
-    if isinstance(root, zarr.Group):
+    if hasattr(root, "store"):  # zarr
         # One topic may well lead in every cell.
         for name in set(root["obs"].attrs.get("column-order", ())) - {DOMINANT_TOPIC}:
             _check_labels(root["obs"][name], f"obs/{name} in {source}")

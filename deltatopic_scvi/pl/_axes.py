@@ -86,7 +86,7 @@ def inches_of(ax: Axes) -> np.ndarray:
     """The width and height that the axes will have, once the figure is laid out."""
     if (engine := ax.figure.get_layout_engine()) is not None:  # type: ignore[union-attr]
         engine.execute(ax.figure)  # type: ignore[arg-type]
-    return ax.bbox.size / ax.figure.dpi
+    return np.array(ax.bbox.size) / ax.figure.dpi
 
 
 def name_in_column(ax: Axes, names: Sequence[str], x: np.ndarray, y: np.ndarray, edge: float) -> None:

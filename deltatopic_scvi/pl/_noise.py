@@ -86,7 +86,8 @@ def mean_dispersion(
         ax.plot(x[order, column][inner], trend[inner], color=colors[column], path_effects=halo)
     tops = []
     for row in np.flatnonzero(means.index.isin(named)):
-        ax.plot(x[row], y[row], color="black", lw=0.6, zorder=3)
+        order = x[row].argsort()  # or the line would zigzag
+        ax.plot(x[row, order], y[row, order], color="black", lw=0.6, zorder=3)
         ax.scatter(x[row], y[row], 24, colors, edgecolors="black", lw=0.6, zorder=4)
         tops.append((plain(means.index[row]), x[row, y[row].argmax()], y[row].max()))
     ax.set(xscale="log", yscale="log", xlabel="Mean μ (share of a cell's counts)", ylabel="Dispersion φ")

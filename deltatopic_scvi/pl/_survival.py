@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 from scipy import stats
 from statsmodels.duration.survfunc import SurvfuncRight
 
@@ -17,6 +17,7 @@ from ._palette import Palette, colors_for
 
 _Z_95 = stats.norm.ppf(0.975)
 _GREY = "#666666"
+_LARGEST_LOG = 100  # so that a wild interval can't overflow
 _HAZARD_RATIO = "Hazard ratio per SD of the score"
 
 
@@ -109,9 +110,15 @@ def _ratio_axis(ax: Axes) -> None:
     """Label an axis of log hazard ratios with round ratios."""
     ax.axvline(0, color=_GREY, lw=0.8, zorder=0)
     low, high = ax.get_xlim()
-    logs = MaxNLocator(5).tick_values(low, high)
-    digits = 1 if high - low > 4 else 2 if high - low > 0.6 else 3
-    ticks = np.log([float(f"{ratio:.{digits}g}") for ratio in np.exp(logs)])
+    # Round ratios: evenly spaced ones near 1, and 1, 2, 5 or powers of ten further out.
+    locator = (
+        MaxNLocator(5, steps=[1, 2, 5, 10])
+        if high - low < 1.5
+        else LogLocator(subs=(1, 2, 5) if high - low < 5 else (1,), numticks=9)
+    )
+    ratios = np.asarray(locator.tick_values(*np.exp(np.clip([low, high], -_LARGEST_LOG, _LARGEST_LOG))))
+    ticks = np.log(ratios[ratios > 0])
+    ticks = ticks[(ticks >= low) & (ticks <= high)]
     ax.set(xticks=ticks, xlim=(low, high), xlabel=_HAZARD_RATIO)
     ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{np.exp(value):.3g}"))
     ax.spines[["top", "right"]].set_visible(False)

@@ -176,7 +176,7 @@ def _slopes(places: Array, weights: Array, directions: Array, ridge: Array) -> A
     """States x directions x states: a weighted ridge regression around each state."""
     offsets = directions @ (places - (weights @ places)[:, None]).transpose(0, 2, 1)
     weighted = offsets * weights[:, None]
-    return np.linalg.solve(weighted @ offsets.transpose(0, 2, 1) + ridge, weighted)
+    return np.linalg.solve(weighted @ offsets.transpose(0, 2, 1) + ridge, weighted).astype(float, copy=False)
 
 
 class _Regression:
