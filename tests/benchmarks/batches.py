@@ -98,4 +98,4 @@ if __name__ == "__main__":
         table = pd.DataFrame(
             [measure(design, seed) if design in DESIGNS else pancreas(seed) for seed in seeds]
         )
-        print(design, table.agg(["min", "max"]).round(3).to_string(), sep="\n", flush=True)
+        print(design, table.agg(["mean", "min", "max"]).round(3).to_string(), sep="\n", flush=True)
