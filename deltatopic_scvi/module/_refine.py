@@ -21,9 +21,11 @@ def curvature(
     decoder: Decoder, layer: str, cells: Minibatch, theta: torch.Tensor, weights: Weights
 ) -> torch.Tensor:
     """Cells x topics x topics: about the information that a Dirichlet-multinomial layer has on the mixtures."""
-    pure = torch.eye(theta.shape[1] + 1, theta.shape[1]).to(theta)
-    logs, counts = decoder.rates(layer, None, pure, weights).sum(1).log(), cells.counts[layer]
-    concentration = (logs[-1] + theta @ (logs[:-1] - logs[-1])).exp()
+    # From the cells' own batches alone, so that a query's new ones change nothing for the reference's cells.
+    counts, (batches, places) = cells.counts[layer], cells.batch.unique(return_inverse=True)
+    baselines = decoder.layer_bias(layer, cells.measured[layer])[batches].exp()
+    plain, pure = baselines.sum(1).log()[places], (baselines @ weights[layer].exp()).log()[places]
+    concentration = (plain + (theta * (pure - plain[:, None])).sum(1)).exp()
     return scatter(counts, 1 / (1 + counts.totals / (1 + concentration)), weights[layer])
 
 

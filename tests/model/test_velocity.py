@@ -156,9 +156,7 @@ def test_a_query_model_leaves_the_references_velocity_as_it_is(model, saved):
     own.obs[key], query.obs[key] = own.obs.get(key, "reference"), "new"
     query.layers["unspliced"] = query.to_df("unspliced").to_numpy() * (np.arange(query.n_vars) % 3 + 1)
     mapped = DeltaTopic.load_query_data(query, reference, batch_key=key)
-    # Rounding can decide whether a cell takes one more step of refinement.
-    expected = np.asarray(reference.get_velocity())
-    assert np.linalg.norm(mapped.get_velocity(own) - expected) < 0.01 * np.linalg.norm(expected)
+    np.testing.assert_allclose(mapped.get_velocity(own), reference.get_velocity(), rtol=0, atol=1e-6)
 
 
 def test_a_model_of_format_1_keeps_its_velocity_until_it_is_finished_again():

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import scvi
@@ -104,7 +106,7 @@ def test_scvis_early_stopping_holds_out_cells(counts):
         {"datasplitter_kwargs": {"external_indexing": [np.arange(200), np.arange(200, 300), np.arange(0)]}},
         {"limit_train_batches": 2, "logger": False},
     ],
-    ids=str,
+    ids=lambda options: re.sub(r" at 0x\w+", "", str(options)),
 )
 def test_scvis_and_lightnings_arguments_work(counts, options):
     model = small.fit(counts, max_epochs=12, **options)
