@@ -25,6 +25,7 @@ from .._inputs import (
     stored_components,
     stored_table,
 )
+from ..stats import DUPLICATE_CORRELATION
 from . import _topics
 from ._figures import DPI, convergence, png
 
@@ -276,6 +277,13 @@ class Report:
         summary = tl.topic_summary(
             adata, batch_keys, groupby=self._cell_types(), sample_key=self._sample_key, layers=layers
         )
+        for name in self.feature_tables:  # topics with the same genes may differ in proteins or peaks
+            repeats = summary[summary["status"] == "duplicate"]
+            loadings = self._model.get_loadings(modality=name)
+            alike = loadings[repeats.index].corrwith(
+                loadings[repeats["nearest"]].set_axis(repeats.index, axis=1)
+            )
+            summary.loc[alike.index[alike < DUPLICATE_CORRELATION], "status"] = "used"
         summary = summary[theta.max() > _NO_SHARE].sort_values("mean_proportion", ascending=False)
         summary = summary.sort_values("kind", key=pd.isna, kind="stable")
         colors = pl.topic_colors(theta.columns, palette=adata)

@@ -1,6 +1,6 @@
 """Statistics on plain arrays, which models and analyses share."""
 
-from ._alignment import STABLE, Fits
+from ._alignment import DUPLICATE_CORRELATION, STABLE, Fits
 from ._flow import (
     FEWEST_MOLECULES,
     SURE_ZSCORE,
@@ -20,6 +20,7 @@ from ._states import CELLS_FOR_STATES, Levels, find_states, pool_states, state_w
 
 __all__ = [
     "CELLS_FOR_STATES",
+    "DUPLICATE_CORRELATION",
     "FEWEST_MOLECULES",
     "STABLE",
     "SURE_ZSCORE",

@@ -9,6 +9,8 @@ from scipy.optimize import linear_sum_assignment
 
 STABLE = 0.95
 """The least stability of a topic that is reported as stable."""
+DUPLICATE_CORRELATION = 0.9
+"""The least correlation of two topics' loadings at which the smaller repeats the larger."""
 
 _MAX_ROUNDS = 20
 _N_SUBSETS = 100

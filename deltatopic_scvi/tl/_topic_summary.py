@@ -18,11 +18,11 @@ from .._inputs import (
     stored_table,
     used_topics,
 )
+from ..stats import DUPLICATE_CORRELATION
 from ._kinds import kinds_by_label, kinds_without_labels, without_traces
 from ._match import topic_correlations
 
 _ONE_SAMPLE_SHARE = 0.8  # of a topic; with two like samples, a fourfold difference
-_DUPLICATE_CORRELATION = 0.9
 
 
 def topic_summary(
@@ -136,7 +136,7 @@ def _neighbours(profiles: pd.DataFrame, usage: pd.DataFrame) -> pd.DataFrame:
     columns = {
         "nearest": correlations.dropna(how="all").T.idxmax() if candidates.any() else None,
         "similarity": correlations.max(axis=1),
-        "repeats": ((correlations >= _DUPLICATE_CORRELATION) & (size > size[:, None])).any(axis=1),
+        "repeats": ((correlations >= DUPLICATE_CORRELATION) & (size > size[:, None])).any(axis=1),
     }
     return pd.DataFrame(columns, usage.index)
 

@@ -16,10 +16,11 @@ def test_the_report_lists_each_modalitys_calls(fitted, tmp_path):
     page = fitted.write_report(tmp_path / "report.html", mdata, groupby="label").read_text("utf-8")
     assert "1,500 features of atac" in page
     assert "on X_umap" in page
+    assert "duplicate" not in page  # the twins have the same genes, but not the same proteins
     for modality in ("protein", "atac"):
         calls = fitted.get_gene_table(modality=modality)
         for name in calls.loc[calls.groupby("topic")["effect"].idxmax(), "gene"]:
-            assert f'<td class="name">{name}</td>' in page
+            assert f'<td class="gene">{name}</td>' in page
 
 
 def test_plots_take_a_mudata_or_a_modality(fitted):
