@@ -10,6 +10,10 @@ from ._spectrum import Axes
 _MOST_CELLS = 4096
 _MOST_DISPLACEMENT = 0.15
 """A type's module takes the place of what else a cell is, so for it this is near 1, and for a program near 0."""
+_EXCLUSIVE = 0.5
+"""Where no module displaces so much, the cells may be mixtures, such as spots of tissue, and not types at all."""
+_OF_AN_EVEN_FALL = 0.5
+"""With parts of one strength, each module has one over their number of its squared length on the last part's markers."""
 _WITHIN_MANY, _WITHIN_FEW = 0.1, 0.28
 """The least share of a program's variance that lies within types, if it is in many of them or in a few."""
 _RESOLVED = 0.78
@@ -29,19 +33,35 @@ def are_shared(modules: Axes) -> torch.Tensor:
         return shared.to(scores.device)
     all_centres, many = corners(scores, weights), np.clip(n_modules / 2, _FEW_TYPES, _MANY_TYPES)
     true_variances, variances = 4 * weights @ halves.prod(0), weights @ halves.sum(0).square()
+    displacements = []
     for module in range(n_modules):
         others = [other for other in range(n_modules) if other != module]
         points = scores[:, others]
         centres, labels = k_means(points, _one_fewer(points, all_centres[:, others]), 2)
-        if _displacement(scores[:, module], points, centres, labels, weights) < _MOST_DISPLACEMENT:
+        displacements.append(_displacement(scores[:, module], points, centres, labels, weights))
+        if displacements[-1] < _MOST_DISPLACEMENT:
             within, n_types = _spread_within(halves[:, :, module].T, points, labels, weights)
             resolved = true_variances[others].sum() > _RESOLVED * variances[others].sum()
             in_few = n_types >= _FEW_TYPES and within > _WITHIN_FEW and resolved
             shared[module] = bool(in_few or (n_types >= many and within > _WITHIN_MANY))
+    if max(displacements) < _EXCLUSIVE:
+        shared &= ~_are_parts_of_a_whole(modules.loadings).cpu()
     # Of two types and a treatment, each cuts across the other, and the larger difference is the type.
     if shared.all():
         shared[int(true_variances.argmax())] = False
     return shared.to(scores.device)
+
+
+def _are_parts_of_a_whole(loadings: torch.Tensor) -> torch.Tensor:
+    """Molecules that mix displace nothing on a log scale, but their shares still sum to 1.
+
+    So there is one part more than there are modules, and its markers fall as any other part rises. Programs that
+    are on or off independently have no such genes in common.
+    """
+    together, n_parts = loadings.sum(1, True), loadings.shape[1] + 1
+    falling_with_others = torch.nn.functional.normalize((loadings - together).relu().square(), dim=0)
+    falls = -(falling_with_others * loadings).sum(0)
+    return (together.pow(3).sum() < 0) & (falls > _OF_AN_EVEN_FALL / n_parts**0.5)
 
 
 def _one_fewer(points: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:

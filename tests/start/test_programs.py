@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from anndata import AnnData
 from sklearn.metrics import normalized_mutual_info_score
 
 import deltatopic_scvi as dt
@@ -40,6 +41,26 @@ def test_a_shared_program_is_one_topic_beside_one_for_each_type(model_class, n_t
     )
     genes = adata.varm["programs"][:, 0]
     assert model.get_loadings()[topic][genes].median() == pytest.approx(np.log(3), abs=0.35)
+
+
+def test_the_parts_of_mixtures_without_pure_cells_are_types_and_not_programs():
+    rng = np.random.default_rng(0)
+    shares, markers = rng.dirichlet(np.full(6, 1.5), 1000), rng.random((6, 600)) < 0.06
+    profiles = np.exp(rng.normal(0, 1, 600) + 2.5 * markers)
+    means = shares @ (profiles / profiles.sum(1, keepdims=True)) * 5000
+    model = fit(AnnData(rng.poisson(rng.gamma(5, means / 5)).astype(np.float32)))
+    assert (model.n_topics, model.programs) == (6, [])
+    assert min(best_topic(model, part)[1] for part in shares.T) > 0.85
+
+
+def test_programs_that_also_lower_genes_are_no_parts_of_a_mixture():
+    rng = np.random.default_rng(1)
+    effects = 1.5 * rng.choice([0, 1, -1], (6, 1000), p=[0.94, 0.035, 0.025])
+    weights = np.c_[
+        np.eye(3)[rng.integers(3, size=1200)], rng.random((1200, 3)) * (rng.random((1200, 3)) < 0.5)
+    ]
+    model = fit(AnnData(rng.poisson(np.exp(rng.normal(0, 1, 1000) + weights @ effects)).astype(np.float32)))
+    assert (model.n_topics, len(model.programs)) == (6, 3)
 
 
 def test_a_program_below_the_noise_edge_is_found_in_the_residuals(monkeypatch):
