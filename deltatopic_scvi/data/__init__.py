@@ -1,6 +1,6 @@
 """From an AnnData or a MuData to checked, sparse minibatches of cells."""
 
-from ._cells import Cells, cells_in_cache
+from ._cells import Cells
 from ._fields import CategoryField, Data, find_column
 from ._minibatch import Minibatch, Rows
 from ._registration import Registration
@@ -12,6 +12,5 @@ __all__ = [
     "Minibatch",
     "Registration",
     "Rows",
-    "cells_in_cache",
     "find_column",
 ]

@@ -18,14 +18,10 @@ from ._layer import Layer
 from ._minibatch import Minibatch, Rows
 
 _SAMPLE_RUN = 32
-_DENSE_VALUES_A_CHUNK, _DENSE_VALUES_IN_CACHE = 2**24, 2**21
+_DENSE_VALUES_A_CHUNK = 2**24
 _CELLS_A_CHUNK = (256, 8192)
+_MOST_VALUES_TO_CHECK, _CHECKED_RUN, _RUNS_A_CHECKED_ONE = 500_000_000, 256, 16
 CPU = torch.device("cpu")
-
-
-def cells_in_cache(n_genes: int, device: torch.device) -> int:
-    """How many cells to work on at once, where each step makes a dense cells x genes array."""
-    return max((_DENSE_VALUES_IN_CACHE if device.type == "cpu" else _DENSE_VALUES_A_CHUNK) // n_genes, 16)
 
 
 @dataclass(eq=False)
@@ -86,10 +82,11 @@ class Cells:
             *(torch.from_numpy(x[index]) for x in (self.batch, self.labels, self.condition, self.covariates)),
         )
 
-    def chunk_size(self, device: torch.device) -> int:
-        """As many cells as keep a dense chunk small."""
+    def chunk_size(self, device: torch.device, *, dense: bool = True) -> int:
+        """As many cells as keep a dense chunk small. Only the CPU's kernels never make one unasked."""
+        values = _DENSE_VALUES_A_CHUNK * (1 if dense or device != CPU else 2)
         width = max(len(layer.measured) for layer in self.layers.values())
-        return room(device) * int(np.clip(_DENSE_VALUES_A_CHUNK // width, *_CELLS_A_CHUNK))
+        return room(device) * int(np.clip(values // width, *_CELLS_A_CHUNK))
 
     def chunks(
         self, rows: Rows | None = None, device: torch.device = CPU, size: int | None = None
@@ -99,6 +96,20 @@ class Cells:
         size = size or self.chunk_size(device)
         for first in range(0, len(rows), size):
             yield self.read(rows[first : first + size]).to(device)
+
+    def filled(self) -> pd.DataFrame:
+        """Cells x layers: whether there are counts. This checks them all, or of a very large file a sample.
+
+        Every read checks its counts again, so nothing is ever computed from unchecked ones.
+        """
+        lengths = {name: layer.stored_lengths() for name, layer in self.layers.items()}
+        known = [part for part in lengths.values() if part is not None]
+        if len(known) < len(lengths) or sum(part.sum() for part in known) <= _MOST_VALUES_TO_CHECK:
+            return self.totals() > 0
+        rows = self.rows()
+        for _ in self.chunks(rows[rows // _CHECKED_RUN % _RUNS_A_CHECKED_ONE == 0], size=_CHECKED_RUN):
+            pass
+        return pd.DataFrame(lengths) > 0
 
     def totals(self) -> pd.DataFrame:
         """Cells x layers: the molecules, from a pass that checks every count."""

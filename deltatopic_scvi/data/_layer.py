@@ -44,6 +44,13 @@ class Layer:
         if places is not None:
             self.measured[:] = torch.from_numpy(np.isin(np.arange(len(features)), places))
 
+    def stored_lengths(self) -> Rows | None:
+        """Each cell's number of stored values, if a file tells them without being read."""
+        lengths = None if self.matrix is None else self.matrix.stored_lengths()
+        if lengths is None or self._row_places is None:
+            return lengths
+        return np.where(self._row_places >= 0, lengths[self._row_places], 0)
+
     def read(self, rows: Rows | None, n_cells: int) -> SparseCounts:
         """Some of the `n_cells` in the order given, or all."""
         if self.matrix is not None and self._row_places is None:

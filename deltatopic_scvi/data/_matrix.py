@@ -66,6 +66,10 @@ class CountMatrix:
         self._matrix = as_csr(matrix) if sparse.issparse(matrix) else matrix
         self._is_dense = getattr(matrix, "format", None) is None
 
+    def stored_lengths(self) -> NDArray[np.int64] | None:
+        """Each row's number of values, for a CSR matrix on disk."""
+        return np.diff(self._stored[0]) if isinstance(self._matrix, CSRDataset) else None
+
     def read(self, rows: NDArray[np.int64] | None = None) -> SparseCounts:
         """Some rows, in the order given; or all, without a copy where the storage allows."""
         if sparse.issparse(self._matrix):

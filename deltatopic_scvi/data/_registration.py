@@ -65,7 +65,7 @@ class Registration:
         self.covariates = CovariatesField(*keys) if self._covariate_keys else None
 
     def register(self, data: Data, **transfer_kwargs: Any) -> AnnDataManager:
-        """Check every count and register the fields; with scvi's `source_registry`, as data new to a model."""
+        """Check the counts and register the fields; with scvi's `source_registry`, as data new to a model."""
         self._check_arguments(data)
         optional = [self.condition if self.condition.column else None, self.covariates]
         fields = [*self.counts.values(), self.batch, self.labels, *filter(None, optional)]
@@ -74,7 +74,7 @@ class Registration:
         manager.register_fields(data, **transfer_kwargs)
         self._registry, is_new = manager.registry, "source_registry" in transfer_kwargs
         cells = self.read(data, complete=not is_new)
-        filled = cells.totals() > 0
+        filled = cells.filled()
         self._check_layers(data, filled, complete=not is_new)
         # A saved model must open with whatever it was trained on.
         if not is_new or transfer_kwargs.get("extend_categories"):

@@ -38,7 +38,7 @@ def write_annotations(
         theta = module.proportions(module.mixtures(cells, weights, refine=refine))
         return torch.cat([theta, torch.where(cells.totals() > 0, theta.argmax(1), -1)[:, None]], 1)
 
-    values = model.map_cells(proportions, data, None, None)[0]
+    values = model.map_cells(proportions, data, None, None, dense=False)[0]
     if not isinstance(data, AnnData):
         _write_cells(data, values, model, [])
     for modality, by_key in tables.items():

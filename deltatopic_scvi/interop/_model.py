@@ -21,6 +21,12 @@ class Model(Protocol):
     def data(self, adata: Data | None = None) -> Data: ...
     def read(self, adata: Data | None = None) -> Cells: ...
     def map_cells(
-        self, compute: Callable[[Minibatch], torch.Tensor], adata: Any, indices: Any, batch_size: int | None
+        self,
+        compute: Callable[[Minibatch], torch.Tensor],
+        adata: Any,
+        indices: Any,
+        batch_size: int | None,
+        *,
+        dense: bool = True,
     ) -> tuple[NDArray, pd.Index]: ...
     def __getattr__(self, name: str) -> Any: ...

@@ -44,11 +44,10 @@ def _project(
     first, last = share(len(out), thread, n_threads)
     for cell in range(first, last):
         sums = address(out[cell])
-        for column in range(0, width, WIDTH):
-            for i in range(offsets[cell], offsets[cell + 1]):
-                accumulate(
-                    sums, fold_of[index[i]] * width + column, x[i] * load(rows, index[i] * width + column)
-                )
+        for i in range(offsets[cell], offsets[cell + 1]):
+            value, target, source = x[i], fold_of[index[i]] * width, index[i] * width
+            for column in range(0, width, WIDTH):
+                accumulate(sums, target + column, value * load(rows, source + column))
 
 
 def plain_add_to_pools(

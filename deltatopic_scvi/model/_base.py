@@ -270,6 +270,8 @@ class TopicModel(BaseModelClass):
         adata: Data | None = None,
         indices: ArrayLike | None = None,
         batch_size: int | None = None,
+        *,
+        dense: bool = True,
     ) -> tuple[NDArray[np.float32], pd.Index]:
         """The one loop behind every getter.
 
@@ -279,6 +281,8 @@ class TopicModel(BaseModelClass):
             Gives a row per cell of a minibatch, which lies on the model's device.
         adata, indices, batch_size
             As in `get_latent_representation`.
+        dense
+            Whether `compute` makes cells x genes arrays. If not, it is given more cells at a time.
 
         Returns
         -------
@@ -288,7 +292,9 @@ class TopicModel(BaseModelClass):
         require_count("batch_size", 1 if batch_size is None else batch_size)
         cells = self.read(adata)
         rows, done, out = cells.rows(indices), 0, np.empty(0, np.float32)
-        for chunk in cells.chunks(rows, self.device, batch_size):
+        for chunk in cells.chunks(
+            rows, self.device, batch_size or cells.chunk_size(self.device, dense=dense)
+        ):
             part = compute(chunk).cpu().numpy()
             if not done:
                 out = np.empty((len(rows), *part.shape[1:]), part.dtype)

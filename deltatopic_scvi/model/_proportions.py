@@ -54,7 +54,7 @@ def get_latent_representation(
             module.prior.mix(mean) if give_mean else module.draw_mixtures(mean, sd, rng)
         )
 
-    return self.map_cells(proportions, adata, indices, batch_size)[0]
+    return self.map_cells(proportions, adata, indices, batch_size, dense=False)[0]
 
 
 @torch.no_grad()
@@ -83,7 +83,7 @@ def get_proportions(
         theta = module.proportions(module.mixtures(cells, weights, refine=refine))
         return theta.masked_fill(cells.totals()[:, None] == 0, torch.nan)
 
-    return pd.DataFrame(*self.map_cells(proportions, adata, indices, batch_size), self.topics)
+    return pd.DataFrame(*self.map_cells(proportions, adata, indices, batch_size, dense=False), self.topics)
 
 
 def measure_stability(self: Any, fits: Sequence[Proportions], indices: ArrayLike | None = None) -> None:

@@ -104,10 +104,11 @@ def cross_fit(module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: R
             )
         by_fold.append(by_layer)
     topics = designs[sum(totals) > 0][:, :, : module.n_topics]
-    jackknife, usual = (n_folds - 1) * topics.var(1, correction=0).mean(0), topics.mean(1)
+    usual = topics.mean(1)
+    jackknife = (n_folds - 1) * (topics - usual[:, None]).square_().mean(0).mean(0)
     return CrossFit(
         by_fold,
-        (jackknife / (usual.var(0, correction=0) + 1e-12)).clamp_max(1),
+        (jackknife / ((usual - usual.mean(0)).square_().mean(0) + 1e-12)).clamp_max(1),
         usual.sum(0).square() / (usual.square().sum(0) + 1e-12),
     )
 

@@ -13,7 +13,7 @@ _MOST_DISPLACEMENT = 0.15
 _EXCLUSIVE = 0.5
 """Where no module displaces so much, the cells may be mixtures, such as spots of tissue, and not types at all."""
 _OF_AN_EVEN_FALL = 0.5
-"""With parts of one strength, each module has one over their number of its squared length on the last part's markers."""
+"""With n parts of one strength, a module has 1 / n of its squared length on the last part's markers."""
 _WITHIN_MANY, _WITHIN_FEW = 0.1, 0.28
 """The least share of a program's variance that lies within types, if it is in many of them or in a few."""
 _RESOLVED = 0.78

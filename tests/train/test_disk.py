@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 from sklearn.metrics import normalized_mutual_info_score
 
 import deltatopic_scvi as dt
+from deltatopic_scvi.data import _cells
 from deltatopic_scvi.data._matrix import CountMatrix
 from deltatopic_scvi.train import _minibatches
 from tests import small
@@ -26,6 +28,28 @@ def test_getters_from_disk_equal_those_from_memory(trained, counts, tmp_path, na
     backed, indices = write(counts, tmp_path / name), [250, 5, 1, 3, 5]
     for getter in (trained.get_latent_representation, trained.get_normalized_expression):
         np.testing.assert_array_equal(getter(backed, indices), getter(None, indices))
+
+
+def test_a_very_large_file_is_checked_in_a_sample_and_then_as_it_is_read(
+    trained, counts, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_cells, "_MOST_VALUES_TO_CHECK", 0)
+    monkeypatch.setattr(_cells, "_CHECKED_RUN", 10)
+    spliced = counts.layers["spliced"] = counts.layers["spliced"].astype(np.float32)
+    spliced.data[spliced.indptr[50]] = np.nan
+    dt.DeltaTopic.setup_anndata(backed := write(counts, tmp_path / "late.h5ad"))
+    with pytest.raises(ValueError, match=r"late\.h5ad"):
+        trained.get_proportions(backed)
+    spliced.data[spliced.indptr[165]] = np.nan
+    with pytest.raises(ValueError, match=r"early\.h5ad"):
+        dt.DeltaTopic.setup_anndata(write(counts, tmp_path / "early.h5ad"))
+
+    counts.obs["sample"] = np.where(np.arange(counts.n_obs) // 100 == 2, "lacking", "whole")
+    counts.layers["spliced"] = sparse.csr_matrix(
+        counts.to_df("unspliced").mul(counts.obs["sample"] == "whole", axis=0)
+    )
+    with pytest.raises(ValueError, match="lacking"):
+        dt.DeltaTopic.setup_anndata(write(counts, tmp_path / "samples.h5ad"))
 
 
 def test_anndatas_own_backed_mode_trains_and_keeps_the_order(counts, tmp_path):
