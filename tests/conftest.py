@@ -8,9 +8,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-# Triton reads this on import, and scvi imports it.
-os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
-
 from tests import small
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from .._checks import some
 from .._genes import is_gene
-from ..kernels import room
 from ._layer import Layer
 from ._minibatch import Minibatch, Rows
 
@@ -86,7 +85,7 @@ class Cells:
         """As many cells as keep a dense chunk small. Only the CPU's kernels never make one unasked."""
         values = _DENSE_VALUES_A_CHUNK * (1 if dense or device != CPU else 2)
         width = max(len(layer.measured) for layer in self.layers.values())
-        return room(device) * int(np.clip(values // width, *_CELLS_A_CHUNK))
+        return int(np.clip(values // width, *_CELLS_A_CHUNK))
 
     def chunks(
         self, rows: Rows | None = None, device: torch.device = CPU, size: int | None = None

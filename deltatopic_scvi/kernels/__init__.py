@@ -1,11 +1,10 @@
-"""Tuned code for the CPU and for CUDA, each piece beside the plain torch function that defines it."""
+"""Tuned CPU code, each piece beside the plain torch function that defines it and serves other devices."""
 
 from ._cholesky import factors
 from ._counts import RowSummary, SparseCounts, copy_rows, summarise_rows, to_device
 from ._dirichlet_multinomial import dirichlet_multinomial, log_rates
 from ._gamma_poisson import NoisyWeights
 from ._gamma_poisson_tiles import gamma_poisson
-from ._jit import room
 from ._lbfgs import Objective, dot, minimise
 from ._pooled import add_to_pools, project_by_fold
 from ._projection import log_normalise, project, sum_by_gene
@@ -34,7 +33,6 @@ __all__ = [
     "minimise_quadratic",
     "project",
     "project_by_fold",
-    "room",
     "scatter",
     "spike_slab",
     "sum_by_gene",

@@ -1,7 +1,6 @@
 """A block of one layer's counts, kept sparse on any device."""
 
 import math
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from scipy import sparse
 
-from ._jit import fused_for, inline, kernel, share, worker
+from ._jit import inline, kernel, share, worker
 from ._simd import address
 
 _BYTES_A_TRANSFER = 2**25
@@ -129,15 +128,6 @@ class SparseCounts:
         """The row of each stored value."""
         return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.values))
 
-    @cached_property
-    def by_gene(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The transpose's offsets and indices, and the places of its values among ours."""
-        genes, order = self.genes.sort(stable=True)
-        offsets = torch.searchsorted(
-            genes, torch.arange(self.n_genes + 1, dtype=genes.dtype, device=self.device)
-        )
-        return offsets, self.cells().int()[order], order.int()
-
     def sum_by_cell(self, terms: torch.Tensor) -> torch.Tensor:
         """Each cell's sum of a term per stored value. Unlike `index_add`, it adds in one order on CUDA."""
         if self.device.type == "mps":  # which has no `segment_reduce`
@@ -160,8 +150,6 @@ class SparseCounts:
         )
         if self.device.type == "cpu":
             copy_rows(starts, offsets, self.genes, self.values, taken.genes, taken.values)
-        elif fused := fused_for(self.values):
-            fused.copy_rows(self, index, taken)
         else:
             taken.genes, taken.values = plain_copy_rows(self, index, taken)
         return taken

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import embedding
 
 from ._counts import SparseCounts
-from ._jit import empty, fused_for, is_tuned_for, kernel, share, worker
+from ._jit import empty, is_tuned_for, kernel, share, worker
 from ._simd import WIDTH, address, clip, exp, load, splat, store, total
 from ._special import log_rising_factorial
 from ._tiles import GENES_IN_CACHE, Linear, Tile, backpropagate, floats, load_cells, new_tile, predict
@@ -47,8 +47,6 @@ def dirichlet_multinomial(
     """The log-likelihood summed over cells, which carries the gradient, and each cell's own, which doesn't."""
     if is_tuned_for(theta, weights, bias):
         return _Tuned.apply(theta, weights, bias, counts, batch, torch.is_grad_enabled())
-    if fused := fused_for(theta, weights, bias):
-        return fused.dirichlet_multinomial(counts, theta, weights, bias, batch)
     per_cell = plain_dirichlet_multinomial(counts, theta, weights, bias, batch)
     return per_cell.sum(), per_cell.detach()
 

@@ -1,13 +1,10 @@
-"""How the CPU kernels are compiled and threaded, and which kernels apply."""
+"""How the CPU kernels are compiled, threaded and chosen."""
 
 import inspect
 import os
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
-from importlib import import_module
-from importlib.util import find_spec
+from functools import partial
 from typing import Any
 
 import numba
@@ -22,10 +19,6 @@ inline: Callable[..., Any] = partial(numba.njit, forceinline=True, no_cpython_wr
 
 worker: Callable[..., Any] = partial(numba.njit, no_cpython_wrapper=True, **OPTIONS)
 """Decorates a larger one."""
-
-_ROOM_ON_A_CARD = 8
-_OLDEST_CARD = (8, 0)
-"""The compute capability that Triton supports."""
 
 # For a torch whose OpenMP we can't reach. Its threads start on first use.
 _pool = ThreadPoolExecutor(os.cpu_count(), "deltatopic_scvi")
@@ -70,40 +63,8 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def is_tuned_for(*tensors: torch.Tensor) -> bool:
-    """Whether the CPU kernels apply; on other devices and types, fused or plain functions do."""
+    """Whether the CPU kernels apply; on other devices and types, the plain torch functions do."""
     return all(tensor.device.type == "cpu" and tensor.dtype == torch.float32 for tensor in tensors)
-
-
-def fused_for(*tensors: torch.Tensor) -> Any:
-    """The package of Triton kernels if they apply, or else None."""
-    if all(tensor.is_cuda and tensor.dtype == torch.float32 for tensor in tensors):
-        return _triton_kernels(tensors[0].device)
-    return None
-
-
-@cache
-def _triton_kernels(device: torch.device) -> Any:
-    if (
-        not find_spec("triton")
-        or torch.version.hip
-        or torch.cuda.get_device_capability(device) < _OLDEST_CARD
-    ):
-        return None
-    try:
-        import_module("triton").runtime.driver.active.get_current_target()
-    except Exception as error:  # Triton builds its launcher with the system's tools, which fail in many ways
-        warnings.warn(
-            f"Triton can't run here ({error}), so the GPU works several times slower. It needs a C compiler and "
-            "Python's headers.",
-            stacklevel=2,
-        )
-        return None
-    return import_module(".cuda", __package__)
-
-
-def room(device: torch.device) -> int:
-    """How many times more to work on at once than suits a CPU's cache. A card waits for each small step."""
-    return _ROOM_ON_A_CARD if device.type == "cuda" else 1
 
 
 def empty(*shape: int) -> torch.Tensor:

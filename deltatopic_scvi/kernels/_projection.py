@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import embedding_bag, pad
 
 from ._counts import SparseCounts
-from ._jit import empty, fused_for, inline, is_tuned_for, kernel, share, thread_count, worker
+from ._jit import empty, inline, is_tuned_for, kernel, share, thread_count, worker
 from ._simd import (
     WIDTH,
     accumulate,
@@ -69,8 +69,6 @@ def project(
     counts: SparseCounts, features: torch.Tensor, centre: torch.Tensor, table: torch.Tensor
 ) -> torch.Tensor:
     """The same as `plain_project`, by the fastest means, and without a gradient."""
-    if fused := fused_for(features, table):
-        return fused.times(counts.offsets, counts.genes, features, table) - (centre @ table).detach()
     if not is_tuned_for(table):
         return plain_project(counts, features, centre, table).detach()
     if table.shape[1] == 1:
@@ -87,10 +85,6 @@ def sum_by_gene(
 ) -> torch.Tensor:
     """The transpose of `project`: `(F - centre).T @ by_cell`, genes x columns."""
     centre = by_cell.new_zeros(counts.n_genes) if centre is None else centre
-    if fused := fused_for(features, by_cell):
-        offsets, cells, order = counts.by_gene
-        product = fused.times(offsets, cells, features.index_select(0, order), by_cell)
-        return product - centre[:, None] * by_cell.detach().sum(0)
     if not is_tuned_for(by_cell):
         with torch.enable_grad():
             table = by_cell.new_zeros(counts.n_genes, by_cell.shape[1], requires_grad=True)

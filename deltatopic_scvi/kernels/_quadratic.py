@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ._jit import empty, fused_for, inline, kernel, share, worker
+from ._jit import empty, inline, kernel, share, worker
 from ._lbfgs import MAX_MOVE, TOLERANCE, dot
 from ._simd import (
     WIDTH,
@@ -51,9 +51,7 @@ def minimise_quadratic(
     quadratic: Quadratic, link: Link, z: torch.Tensor, variance: torch.Tensor, n_evaluations: int
 ) -> torch.Tensor:
     """What `minimise` gives for that negative log posterior, on float32 tensors."""
-    if fused := fused_for(z):
-        return fused.minimise_quadratic(quadratic, link, z, variance, n_evaluations)
-    # The problems are tiny, so any other device would spend longer on launching their steps than on this round trip.
+    # The problems are tiny, so a GPU would spend longer on launching their steps than on this round trip.
     out, problem = empty(*z.shape), [tensor.cpu() for tensor in quadratic]
     is_program, hosts, centre = (tensor.detach().cpu().contiguous().numpy() for tensor in link[:3])
     link = Link(is_program, hosts, centre, link.precision)

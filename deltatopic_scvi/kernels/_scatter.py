@@ -7,14 +7,14 @@ import torch
 from torch.nn.functional import pad
 
 from ._counts import SparseCounts
-from ._jit import empty, fused_for, is_tuned_for, kernel, share
+from ._jit import empty, is_tuned_for, kernel, share
 from ._projection import plain_project
 from ._simd import WIDTH, accumulate, address, load, product, splat, store
 from ._tiles import GENES_IN_CACHE, accumulate_rows, clear, floats
 
-NO_WEIGHT = 1e-20
-GENES_A_STRIDE, LONGEST_STRIDE = 200, 8
-FEW_MOLECULES = 2
+_NO_WEIGHT = 1e-20
+_GENES_A_STRIDE, _LONGEST_STRIDE = 200, 8
+_FEW_MOLECULES = 2
 """A cell with many genes needs only some of those that it holds so seldom, which are the most and matter least."""
 
 
@@ -25,20 +25,18 @@ def plain_scatter(counts: SparseCounts, repeats: torch.Tensor, weights: torch.Te
     with few molecules, every so many-th stands for those in between.
     """
     cells, values = counts.cells(), counts.values
-    strides = (1 + counts.offsets.diff() // GENES_A_STRIDE).clamp_max(LONGEST_STRIDE)[cells]
+    strides = (1 + counts.offsets.diff() // _GENES_A_STRIDE).clamp_max(_LONGEST_STRIDE)[cells]
     chosen = (torch.arange(len(values), device=counts.device) - counts.offsets[cells]) % strides == 0
     votes = torch.where(values > 1, 1 + (values - 1) * repeats[cells], values)
-    votes = torch.where(values > FEW_MOLECULES, votes, votes * strides * chosen)
+    votes = torch.where(values > _FEW_MOLECULES, votes, votes * strides * chosen)
     none = torch.zeros_like(weights[:, 0])
-    sums, totals = plain_project(counts, votes, none, weights), counts.sum_by_cell(votes) + NO_WEIGHT
+    sums, totals = plain_project(counts, votes, none, weights), counts.sum_by_cell(votes) + _NO_WEIGHT
     squares = [plain_project(counts, votes, none, weights * column[:, None]) for column in weights.T]
     return torch.stack(squares, 1) - sums[:, None] * (sums / totals[:, None])[:, :, None]
 
 
 def scatter(counts: SparseCounts, repeats: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """The same as `plain_scatter`, by the fastest means."""
-    if fused := fused_for(repeats, weights):
-        return fused.scatter(counts, repeats, weights)
     if not is_tuned_for(repeats, weights):
         return plain_scatter(counts, repeats, weights)
     n_topics = weights.shape[1]
@@ -65,9 +63,9 @@ def _scatter(
     for cell in range(first, last):
         kept, votes = address(kept_genes), address(kept_votes)
         clear(sums, (width + 1) * width)
-        total, repeat, result = np.float32(NO_WEIGHT), repeats[cell], address(out[cell])
+        total, repeat, result = np.float32(_NO_WEIGHT), repeats[cell], address(out[cell])
         stride, n_kept, phase = (
-            min(1 + (offsets[cell + 1] - offsets[cell]) // GENES_A_STRIDE, LONGEST_STRIDE),
+            min(1 + (offsets[cell + 1] - offsets[cell]) // _GENES_A_STRIDE, _LONGEST_STRIDE),
             0,
             0,
         )
@@ -75,7 +73,7 @@ def _scatter(
             # Written in any case, and kept or not without a branch.
             vote, is_few = (
                 np.float32(1) + (x[i] - np.float32(1)) * repeat if x[i] > 1 else x[i],
-                x[i] <= FEW_MOLECULES,
+                x[i] <= _FEW_MOLECULES,
             )
             kept[n_kept], votes[n_kept] = index[i], vote * np.float32(stride) if is_few else vote
             n_kept += (not is_few) | (phase == 0)

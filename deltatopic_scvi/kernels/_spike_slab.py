@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch.nn.functional import softplus
 
-from ._jit import fused_for, inline, is_tuned_for, kernel, share, thread_count, worker
+from ._jit import empty, is_tuned_for, kernel, share, thread_count, worker
 from ._simd import (
     WIDTH,
-    Vector,
     address,
     clip,
     exp,
@@ -51,74 +50,23 @@ def spike_slab(
     slab_variance: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The same as `plain_spike_slab`, by the fastest means."""
-    inputs = (logit, mean, log_variance, prior_logit, noise, float(slab_variance))
-    if is_tuned_for(logit, mean, log_variance):
-        return _Tuned.apply(_run, thread_count(), *inputs)
-    if fused := fused_for(logit, mean, log_variance):
-        return _Tuned.apply(fused.run_spike_slab, logit.numel(), *inputs)
-    return plain_spike_slab(*inputs)
+    function = _Tuned.apply if is_tuned_for(logit, mean, log_variance) else plain_spike_slab
+    return function(logit, mean, log_variance, prior_logit, noise, float(slab_variance))
 
 
 class _Tuned(torch.autograd.Function):
-    """Around a kernel that writes the KL divergence in so many parts."""
-
     @staticmethod
-    def forward(ctx: Any, run: Any, n_parts: int, *inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        ctx.run, ctx.inputs = run, inputs
-        draw, kl = inputs[0].new_empty(inputs[0].shape), inputs[0].new_empty(n_parts)
-        run(*inputs, draw, kl, draw, draw, draw, False)
+    def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        ctx.inputs = inputs
+        draw, kl = empty(*inputs[0].shape), empty(thread_count())
+        _run(*inputs, draw, kl, draw, draw, draw, False)
         return draw, kl.sum()
 
     @staticmethod
     def backward(ctx: Any, d_draw: torch.Tensor, d_kl: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        results = [d_draw.new_empty(d_draw.shape) for _ in range(3)]
-        ctx.run(*ctx.inputs, d_draw, d_kl.reshape(1), *results, True)
-        return None, None, *results, None, None, None
-
-
-@inline
-def terms(
-    logit: Vector,
-    mean: Vector,
-    log_variance: Vector,
-    prior_logit: Vector,
-    precision: Vector,
-    log_slab: Vector,
-) -> tuple[Vector, Vector, Vector, Vector]:
-    """The odds of being on, the variance if on, the standard deviation of a draw, and what being on costs."""
-    odds, variance = exp(clip(logit, -40.0, 40.0)), exp(clip(log_variance, -40.0, 40.0))
-    off, square = 1 / (1 + odds), mean * mean
-    sd = sqrt(odds * off * (variance + off * square) + _VARIANCE_FLOOR)
-    cost = logit - prior_logit + 0.5 * ((square + variance) * precision - log_variance + (log_slab - 1))
-    return odds, variance, sd, cost
-
-
-@inline
-def draw_and_kl(
-    odds: Vector, sd: Vector, cost: Vector, mean: Vector, noise: Vector, logit: Vector, prior_logit: Vector
-) -> tuple[Vector, Vector]:
-    """From the `terms`."""
-    on = odds * (1 / (1 + odds))
-    return on * mean + noise * sd, on * cost - where_less(logit, 40, log1p(odds), logit) + log1p(
-        exp(prior_logit)
-    )
-
-
-@inline
-def gradients(
-    odds: Vector, variance: Vector, sd: Vector, cost: Vector, mean: Vector, noise: Vector, precision: Vector,
-    d_draw: Vector, d_kl: float,
-) -> tuple[Vector, Vector, Vector]:  # fmt: skip
-    """In the logit, the mean and the log variance, from the `terms` and those in the draw and the KL divergence."""
-    off, d_variance = 1 / (1 + odds), 0.5 * d_draw * noise / sd
-    on = odds * off
-    d_on = d_draw * mean + d_variance * (variance + (off - on) * (mean * mean)) + d_kl * cost
-    d_mean = d_draw + (2 * d_variance * off + d_kl * precision) * mean
-    return (
-        d_on * on * off,
-        d_mean * on,
-        (d_variance * variance + 0.5 * d_kl * (variance * precision - 1)) * on,
-    )
+        gradients = [empty(*d_draw.shape) for _ in range(3)]
+        _run(*ctx.inputs, d_draw, d_kl.reshape(1), *gradients, True)
+        return *gradients, None, None, None
 
 
 @worker
@@ -127,7 +75,7 @@ def _run_range(
     slab_variance: float, draws: Any, d_kl: float, d_logits: Any, d_means: Any, d_log_variances: Any, backward: bool,
 ) -> float:  # fmt: skip
     """Write the draws and return the KL; or, going backward, read the draws' gradients and write the rest."""
-    precision, log_slab = splat(1 / slab_variance), splat(math.log(slab_variance))
+    precision, offset = splat(1 / slab_variance), splat(math.log(slab_variance) - 1)
     kl_sum = 0.0
     for i in range(first, stop, WIDTH):
         logit, prior_logit = (
@@ -139,16 +87,23 @@ def _run_range(
             load_before(address(log_variances), i, stop),
         )
         noise = load_before(address(noises), i, stop)
-        odds, variance, sd, cost = terms(logit, mean, log_variance, prior_logit, precision, log_slab)
+        odds, variance = exp(clip(logit, -40.0, 40.0)), exp(clip(log_variance, -40.0, 40.0))
+        off = 1 / (1 + odds)
+        on, square = odds * off, mean * mean
+        sd = sqrt(on * (variance + off * square) + _VARIANCE_FLOOR)
+        cost = logit - prior_logit + 0.5 * ((square + variance) * precision - log_variance + offset)
         if backward:
             d_draw = load_before(address(draws), i, stop)
-            slopes = gradients(odds, variance, sd, cost, mean, noise, precision, d_draw, d_kl)
-            store_before(address(d_logits), i, stop, slopes[0])
-            store_before(address(d_means), i, stop, slopes[1])
-            store_before(address(d_log_variances), i, stop, slopes[2])
+            d_variance = 0.5 * d_draw * noise / sd
+            d_on = d_draw * mean + d_variance * (variance + (off - on) * square) + d_kl * cost
+            d_mean = d_draw + (2 * d_variance * off + d_kl * precision) * mean
+            d_log_variance = d_variance * variance + 0.5 * d_kl * (variance * precision - 1)
+            store_before(address(d_logits), i, stop, d_on * on * off)
+            store_before(address(d_means), i, stop, d_mean * on)
+            store_before(address(d_log_variances), i, stop, d_log_variance * on)
         else:
-            draw, kl = draw_and_kl(odds, sd, cost, mean, noise, logit, prior_logit)
-            store_before(address(draws), i, stop, draw)
+            store_before(address(draws), i, stop, on * mean + noise * sd)
+            kl = on * cost - where_less(logit, 40, log1p(odds), logit) + log1p(exp(prior_logit))
             kl_sum += total(where_less(lanes(), stop - i, kl, 0))
     return kl_sum
 

@@ -12,7 +12,7 @@ from scvi.module.base import BaseModuleClass, LossOutput
 from torch.nn.functional import one_hot
 
 from ..data import Minibatch
-from ..kernels import room, to_device
+from ..kernels import to_device
 from ..nn import (
     DECODERS,
     Decoder,
@@ -227,7 +227,7 @@ class TopicModule(BaseModuleClass):
         is_hard = self.spec.proportion_prior != "normal"
         if not is_hard or kinds != {"dirichlet-multinomial"} or self.n_topics > _MOST_TOPICS_FOR_QUADRATICS:
             return by_descent(partial(likelihood, cells), self.prior, z, variance)
-        parts, n_parts = [], -(-len(z) * self.n_topics**2 // (_FLOATS_OF_QUADRATICS * room(z.device)))
+        parts, n_parts = [], -(-len(z) * self.n_topics**2 // _FLOATS_OF_QUADRATICS)
         for rows in np.array_split(np.arange(len(z)), n_parts):
             some, theta = cells.take(rows) if n_parts > 1 else cells, self.prior.mix(z[rows])
             by_layer = (curvature(self.decoder_of(name), name, some, theta, weights) for name in self.layers)

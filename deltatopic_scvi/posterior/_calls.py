@@ -6,7 +6,6 @@ import torch
 from torch.nn.functional import softplus
 
 from ..data import Cells, Rows
-from ..kernels import room
 from ..module import TopicModule
 from ..nn import SparseDecoder
 from ._evidence import Evidence, layer_evidence
@@ -140,7 +139,7 @@ class GeneModel:
         for _ in range(_PILOT_ROUNDS):
             self._improve_prior()
         genes = torch.arange(self._logit.shape[1], device=self._logit.device)
-        size = room(genes.device) * max(_FLOATS_A_CHUNK // 2 ** len(self._logit) // len(self._is_type), 8)
+        size = max(_FLOATS_A_CHUNK // 2 ** len(self._logit) // len(self._is_type), 8)
         parts = [self._infer(part)[0][:3] for part in genes.split(size)]
         pip, mean, square = (torch.cat(part, 1) for part in zip(*parts, strict=True))
         return _with_few_types(pip, mean, square, self._is_type)

@@ -24,7 +24,7 @@ from ._signals import TERMINATED, Terminated, stopping_on_signals
 _EPOCH_LIMIT = 2000
 _VALIDATION_SHARE = 0.1
 _CELLS_FOR_A_CARD = 10_000
-"""With fewer, the CPU is done in about the time that a card takes to start."""
+"""With fewer, the CPU is done in a few seconds, which leaves a card little to gain."""
 
 # None of these is something that a user could act on.
 _NOISE = (

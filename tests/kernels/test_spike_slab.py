@@ -34,19 +34,17 @@ def test_draws_have_the_posteriors_mean_and_variance():
     assert float(draw.var()) == pytest.approx(0.5 * (1 + 4) - 1, abs=0.02)
 
 
-def draw_and_gradients(function, inputs, tau):
-    free = [tensor.clone().requires_grad_() for tensor in inputs[:3]]
-    draw, kl = function(*free, inputs[3], inputs[4], tau)
-    return [draw, kl, *torch.autograd.grad((draw * inputs[5]).sum() + 0.3 * kl, free)]
-
-
 @given(st.integers(0, 1000), st.integers(1, 90), st.integers(1, 9), st.floats(0.1, 10))
 def test_tuned_equals_plain(seed, n_genes, n_topics, tau):
     inputs = torch.randn(6, n_genes, n_topics, generator=torch.Generator().manual_seed(seed))
     inputs[0] *= 8
+
+    def evaluate(function, inputs):
+        free = [tensor.clone().requires_grad_() for tensor in inputs[:3]]
+        draw, kl = function(*free, inputs[3], inputs[4], tau)
+        return draw, kl, *torch.autograd.grad((draw * inputs[5]).sum() + 0.3 * kl, free)
+
     for tuned, plain in zip(
-        draw_and_gradients(spike_slab, inputs, tau),
-        draw_and_gradients(plain_spike_slab, inputs.double(), tau),
-        strict=True,
+        evaluate(spike_slab, inputs), evaluate(plain_spike_slab, inputs.double()), strict=True
     ):
         torch.testing.assert_close(tuned.double(), plain, rtol=1e-4, atol=1e-4)
