@@ -67,9 +67,10 @@ def cross_fit(module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: R
     # Dealt in order of importance, so that no fold takes all the genes of a small program.
     importance = torch.cat([table[:, : module.n_topics] for table in tables], 1).square().sum(1)
     folds = importance.argsort().argsort() % n_folds
+    size = min(cells.chunk_size(module.device), _FLOATS_AT_ONCE // module.n_topics)
     per_cell = [
         (_held_out_designs(module, decoder, chunk, folds, n_folds), chunk.batch, *_totals(chunk, decoder))
-        for chunk in cells.chunks(rows, module.device)
+        for chunk in cells.chunks(rows, module.device, size)
     ]
     designs, batch, *totals = (torch.cat(parts) for parts in zip(*per_cell, strict=True))
     n_pools = min(max(_LEAST_POOLS, _POOLS_A_TOPIC * module.n_topics), len(rows))
