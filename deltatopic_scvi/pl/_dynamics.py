@@ -172,7 +172,15 @@ def spliced_unspliced(
         panel.set_title(f"{plain(delta.index[place], 24)} (δ = {delta.iloc[place]:+.2f})", fontsize=10)
         panel.locator_params(nbins=4)
         panel.spines[["top", "right"]].set_visible(False)
-    axes[0].legend(fontsize=8, handletextpad=0, borderpad=0.3)
+    # Above the title, since points may lie anywhere in the panel.
+    axes[0].legend(
+        loc="lower left",
+        bbox_to_anchor=(0, 1.14),
+        fontsize=8,
+        handletextpad=0,
+        borderaxespad=0,
+        frameon=False,
+    )
     return axes
 
 

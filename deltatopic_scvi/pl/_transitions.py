@@ -79,14 +79,15 @@ def topic_transitions(
     ax.scatter(
         places[:, 0], places[:, 1], s=380, c=colors_for(topics, known, palette), edgecolor="white", zorder=3
     )
+    widths = np.repeat([flows[source, target] for source, target in ends], len(paths[0]))
     halo = [withStroke(linewidth=2, foreground="white")]
     for topic, place, centre in zip(topics, places, inches, strict=True):
-        # The name goes on the side with fewer arrows in it.
+        # The name goes on the side with fewer and thinner arrows in it.
         x, y = (np.concatenate(paths) - centre).T
         in_the_way = (
             np.sign(y) * (np.abs(x) < longest_inches([topic]) / 2 + 0.1) * (np.abs(np.abs(y) - 0.25) < 0.12)
         )
-        side = 1 if in_the_way.sum() < 0 else -1
+        side = 1 if in_the_way @ widths < 0 else -1
         ax.annotate(
             plain(topic), place, (0, 13 * side), textcoords="offset points", ha="center",
             va="bottom" if side > 0 else "top", size=9, path_effects=halo,
