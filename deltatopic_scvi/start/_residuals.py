@@ -12,9 +12,7 @@ _LEAST_COHERENCE, _COHERENCE_DEVIATIONS = 0.5, 6.0
 """What a program's genes must share: over their own variance, and in standard deviations of chance."""
 _GENES, _LEADING_GENES = 100, 10
 """A search keeps so many genes, and the leading ones count alike, so that no single gene makes a program."""
-_STARTS, _ROUNDS = 32, 12
-_TAIL = (1.0, 5.0)
-"""In standard deviations. A program is on in few cells, so only those at the top count, and none for very much."""
+_STARTS, _ROUNDS = 32, 5
 _HELD_OUT = 4
 """Every so many-th cell stays out of the search, and judges what it found."""
 _MOST_PROGRAMS, _SAME_PROGRAM = 8, 0.3
@@ -86,8 +84,8 @@ class Residuals:
         directions, held_out = torch.cat([directions, -directions], 1), slice(None, None, _HELD_OUT)
         for _ in range(_ROUNDS):
             scores = self._scores(matrix, _few_genes(directions))
-            sd = scores.square().mean(0).sqrt() + 1e-12
-            scores = self._left(matrix, (scores / sd).clamp(*_TAIL) - _TAIL[0])
+            # A program is on in few cells, so those at the top count most.
+            scores = self._left(matrix, scores + scores.relu().square() / 2)
             scores[held_out] = 0
             directions = matrix.transposed_times(scores)
         directions = _few_genes(directions)
