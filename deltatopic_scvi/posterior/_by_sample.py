@@ -98,7 +98,7 @@ def call_by_sample(
     estimates, variances = (torch.stack(part, 1) for part in zip(*by_sample, strict=True))
     estimates, variances = estimates * has_topic[topics], variances.where(has_topic[topics], _UNKNOWN)
 
-    effects = (own.effect / top)[genes, topics, None]
+    effects = (own.plain_effect / top)[genes, topics, None]
     shows = (estimates * effects.sign() >= _SHOWS * effects.abs()) & has_topic[topics]
     pip, n_samples = torch.zeros_like(own.pip), torch.zeros_like(own.pip, dtype=torch.int64)
     n_samples[genes, topics] = shows.sum(1)
@@ -130,7 +130,7 @@ class _Pooled:
         self, decoder: SparseDecoder, calls: dict[str, GeneCalls], top: torch.Tensor, is_program: torch.Tensor
     ) -> None:
         self._names, self._is_type = list(decoder.modality.components), ~is_program
-        self._effects = torch.stack([calls[name].effect / top for name in self._names])
+        self._effects = torch.stack([calls[name].plain_effect / top for name in self._names])
         self._pips = torch.stack([calls[name].pip for name in self._names])
         self._design = torch.tensor(
             [[float(name in names) for name in self._names] for names in decoder.modality.design.values()]

@@ -9,9 +9,11 @@ from ..data import Cells, Rows
 from ..module import TopicModule
 from ..nn import SparseDecoder
 from ._evidence import Evidence, layer_evidence
+from ._fold_changes import shown_share
 from ._inclusion import Levels, Posterior, Prior, infer
 from ._pools import CrossFit, cross_fit
 from ._results import GeneCalls, TopicCounts
+from ._topic_counts import Extent
 
 _SPIKE_SD, _LEAK, _LEAK_A_NOISE = 0.04, 0.05**2, 0.25
 """A loading counts as zero within about this much, plus a share of the gene's mean squared loading: proportions are
@@ -30,9 +32,6 @@ _MAX_PRIOR_LOGIT = 2.0
 _SLAB_GUESS_GENES = 10
 _TOPIC_SPREAD = 0.1
 """The variance of a gene's level between types, which caps one type's say in the first guess of the baseline."""
-_PSEUDOCOUNT = 5e-6
-"""As a share of a cell's molecules. A rise from almost nothing to very little is a large fold that no cell shows, and
-would put the rarest genes at the top of every list."""
 _FLOATS_A_CHUNK = 2**15
 
 
@@ -42,10 +41,10 @@ def call_genes(
     decoder: SparseDecoder,
     cells: Cells,
     rows: Rows,
-    reach: torch.Tensor,
+    extent: Extent,
     counts: Mapping[str, TopicCounts],
 ) -> dict[str, GeneCalls]:
-    """The calls on each component of one modality. Effects are those that cells show at the topics' `reach`."""
+    """The calls on each component of one modality. Effects are those that cells show at the topics' reach."""
     is_program, pooled = module.prior.is_program, cross_fit(module, decoder, cells, rows)
     by_fold = [
         torch.stack([torch.stack(layer_evidence(pools, is_program)) for pools in fold.values()], 1)
@@ -58,19 +57,10 @@ def call_genes(
     calls, design = {}, decoder.modality.design
     for i, name in enumerate(decoder.modality.components):
         layers = [counts[layer] for layer, names in design.items() if name in names]
-        effect, spread = (mean[i] * reach).cpu(), (sd[i] * reach).cpu()
-        shown = _shown_share(effect, layers)
-        calls[name] = GeneCalls(effect=effect * shown, sd=spread * shown, pip=pip[i].cpu().clone())
+        effect, spread = mean[i].cpu() * extent.reach, sd[i].cpu() * extent.reach
+        shown = shown_share(effect, layers, extent, marks_types=i == 0)
+        calls[name] = GeneCalls(effect * shown, spread * shown, pip[i].cpu().clone(), on_rate=effect)
     return calls
-
-
-def _shown_share(effect: torch.Tensor, layers: list[TopicCounts]) -> torch.Tensor:
-    """The share of a log fold change that is left once both levels get a pseudocount."""
-    level = torch.stack([layer.mean + 0.5 / layer.n_cells.clamp_min(1) for layer in layers]).sum(0)
-    floor = _PSEUDOCOUNT * torch.stack([layer.mean.sum(0) for layer in layers]).sum(0)
-    size = effect.abs().clamp(0.01, 20)
-    higher = level * (-effect).clamp(0, 20).exp()
-    return ((higher + floor) / (higher * (-size).exp() + floor)).log() / size
 
 
 class GeneModel:

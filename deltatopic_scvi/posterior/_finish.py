@@ -26,16 +26,16 @@ def finish(module: TopicModule, cells: Cells, train_rows: Rows) -> Results:
     module.encoder.relate_layers(sample.to(module.device))
     set_anchors(module, sample)
     results, rows = Results(), cells.sample(cells.rows(), _MOST_CELLS, np.random.default_rng(0))
-    reach, results.counts = count_by_topic(module, cells, rows)
+    extent, results.counts = count_by_topic(module, cells, rows)
     for modality, decoder in module.decoders.items():
         sums = sum(
             pool(sample.counts[layer].to_scipy(), np.ones((len(sample), 1))) for layer in decoder.layers
         )
         results.expression[modality] = torch.tensor(np.ravel(sums) / len(sample), dtype=torch.float32)
         if isinstance(decoder, PanelDecoder) and decoder.is_deep(sample.counts[decoder.layers[0]]):
-            results.calls[modality] = call_proteins(module, decoder, cells, rows, reach)
+            results.calls[modality] = call_proteins(module, decoder, cells, rows, extent.reach.to(module.device))
         elif isinstance(decoder, SparseDecoder):
-            results.calls[modality] = call_genes(module, decoder, cells, rows, reach, results.counts)
+            results.calls[modality] = call_genes(module, decoder, cells, rows, extent, results.counts)
         elif isinstance(decoder, NoisyDecoder):
             results.noise[modality] = settle_noise(module, decoder, cells, train_rows)
         if {SPLICED, UNSPLICED} <= set(decoder.layers):

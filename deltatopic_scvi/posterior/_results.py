@@ -15,6 +15,13 @@ class GeneCalls:
     sd: torch.Tensor
     pip: torch.Tensor
     """The probability that a loading is on."""
+    on_rate: torch.Tensor | None = None
+    """The mean without pseudocounts, where `effect` has any."""
+
+    @property
+    def plain_effect(self) -> torch.Tensor:
+        """What a topic adds to the log rate."""
+        return self.effect if self.on_rate is None else self.on_rate
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """Plain counts in each topic's cells, which a marker list shows beside the model's effects."""
 
+from typing import NamedTuple
+
 import torch
 
 from ..data import Cells, Rows
@@ -14,17 +16,26 @@ _HOLDS = 0.5
 """A topic's cells have at least this share of the weight that it reaches."""
 
 
+class Extent(NamedTuple):
+    """Where the topics are, on the CPU."""
+
+    is_program: torch.Tensor
+    reach: torch.Tensor
+    """Each topic's weight in the cells that have most of it."""
+    together: torch.Tensor
+    """Topics x topics: the mean weights of all topics in the cells of each. Those of the types sum to 1."""
+
+
 @torch.no_grad()
-def count_by_topic(
-    module: TopicModule, cells: Cells, rows: Rows
-) -> tuple[torch.Tensor, dict[str, TopicCounts]]:
-    """The topics' reach, and each layer's counts in their cells."""
+def count_by_topic(module: TopicModule, cells: Cells, rows: Rows) -> tuple[Extent, dict[str, TopicCounts]]:
+    """The topics' extent, and each layer's counts in their cells."""
     weights, size = module.weights()[0], max(cells.chunk_size(module.device), _LEAST_CELLS_A_CHUNK)
     parts = [
         module.mixtures(chunk, weights, refine=False) * (chunk.totals() > 0)[:, None]
         for chunk in cells.chunks(rows, module.device, size)
     ]
-    top = reach(torch.cat(parts))
+    every = torch.cat(parts)
+    top, together = reach(every), every.T @ every / every.sum(0).clamp_min(1e-12)[:, None]
     sums = {layer: top.new_zeros(2, width, len(top)) for layer, width in module.spec.n_features.items()}
     sizes = {layer: torch.zeros_like(top) for layer in sums}
     for chunk, mixtures in zip(cells.chunks(rows, module.device, size), parts, strict=True):
@@ -38,4 +49,5 @@ def count_by_topic(
             sums[layer][1] += sum_by_gene(counts, counts.values.sign(), holds)
             sizes[layer] += holds.sum(0)
     means = {layer: (sums[layer] / sizes[layer].clamp_min(1)).cpu().clone() for layer in sums}
-    return top, {layer: TopicCounts(means[layer][0], means[layer][1], sizes[layer].cpu()) for layer in sums}
+    counted = {layer: TopicCounts(means[layer][0], means[layer][1], sizes[layer].cpu()) for layer in sums}
+    return Extent(module.prior.is_program.cpu(), top.cpu(), together.cpu()), counted
