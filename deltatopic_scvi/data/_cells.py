@@ -96,24 +96,33 @@ class Cells:
         for first in range(0, len(rows), size):
             yield self.read(rows[first : first + size]).to(device)
 
-    def filled(self) -> pd.DataFrame:
+    def filled(self, groupings: Sequence[NDArray] = ()) -> pd.DataFrame:
         """Cells x layers: whether there are counts. This checks them all, or of a very large file a sample.
 
-        Every read checks its counts again, so nothing is ever computed from unchecked ones.
+        That sample still settles whether each group of the `groupings` has any. Every read checks its counts again,
+        so nothing is ever computed from unchecked ones.
         """
         lengths = {name: layer.stored_lengths() for name, layer in self.layers.items()}
         known = [part for part in lengths.values() if part is not None]
         if len(known) < len(lengths) or sum(part.sum() for part in known) <= _MOST_VALUES_TO_CHECK:
             return self.totals() > 0
-        rows = self.rows()
-        for _ in self.chunks(rows[rows // _CHECKED_RUN % _RUNS_A_CHECKED_ONE == 0], size=_CHECKED_RUN):
-            pass
-        return pd.DataFrame(lengths) > 0
+        filled, rows = pd.DataFrame(lengths) > 0, self.rows()
+        checked = rows // _CHECKED_RUN % _RUNS_A_CHECKED_ONE == 0
+        filled.loc[checked] = (self.totals(rows[checked], _CHECKED_RUN) > 0).to_numpy()
+        for groups in (np.zeros(len(self)), *groupings):
+            # What is stored may be zeros, or features that are left out.
+            codes = pd.factorize(groups)[0]
+            is_sure = (filled & checked[:, None]).groupby(codes).transform("any")
+            doubtful = (filled & ~is_sure).any(axis=1).to_numpy()
+            filled.loc[doubtful] = (self.totals(rows[doubtful]) > 0).to_numpy()
+            checked |= doubtful
+        return filled
 
-    def totals(self) -> pd.DataFrame:
+    def totals(self, rows: Rows | None = None, size: int | None = None) -> pd.DataFrame:
         """Cells x layers: the molecules, from a pass that checks every count."""
         parts = [
-            torch.stack([counts.totals for counts in chunk.counts.values()], 1) for chunk in self.chunks()
+            torch.stack([counts.totals for counts in chunk.counts.values()], 1)
+            for chunk in self.chunks(rows, size=size)
         ]
         values = torch.cat([torch.zeros(0, len(self.layers)), *parts]).numpy()
         return pd.DataFrame(values, columns=list(self.layers), dtype=float)

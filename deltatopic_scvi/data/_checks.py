@@ -29,6 +29,7 @@ _SMALLEST_WHOLE_SCALE = 3
 # Small whole numbers tie by chance, so a cell needs many at its lowest. Large ones hardly ever do.
 _LARGE_WHOLE_SCALE = 100
 _TIES_OF_A_WHOLE_SCALE, _TIED_SHARE_OF_A_WHOLE_SCALE = 8, 0.3
+_LARGEST_SKIPPED_VALUE = 8
 # Counting leaves a total a standard deviation of its root, or more. Rounding leaves far less.
 _SPREAD_OF_ROUNDED_TOTALS, _CELLS_FOR_A_COMMON_TOTAL = 0.25, 16
 _LARGEST_LOGARITHM = 20  # log2 of a million
@@ -39,6 +40,7 @@ _CELLS_FOR_A_VARIANCE = 60  # a Poisson gene then looks that steady under once i
 _DISTINCT_CELLS = 16  # copies of a few cells don't vary either
 _UNLIKE_GENES = 4  # the variance of the genes' means, over that of chance; made-up tables have like genes
 _LARGEST_CHROMATIN_COUNT = 4  # two copies of a site with two cuts each, so such counts are steady too
+_CELLS_WITH_A_GENE, _TELLING_DEVIATIONS, _JOINT_DEVIATIONS = 30, 2.0, 4.0
 
 
 def check_values(name: str, values: NDArray[np.float32], summary: RowSummary) -> None:
@@ -77,13 +79,19 @@ def check_counts(name: str, matrix: sparse.csr_matrix, summary: RowSummary) -> N
             f"a whole number. {_CURE}"
             + ("" if may_be_logs else " If these are ambient-corrected counts, round them.")
         )
+    is_whole = not summary.n_fractional.any()
+    if is_whole and _skips_values(sample):
+        raise ValueError(
+            f"{name} looks normalised by cell size and rounded: its cells skip small numbers, such as 1, 3, 4 with "
+            f"no 2. {_CURE}"
+        )
     if _has_one_total(sample):
         raise ValueError(
             f"{name} looks normalised by cell size and rounded: all cells add up to nearly the same total. {_CURE}"
         )
     if _is_log2(sample.data):
         raise ValueError(f"{name} looks log-normalised: its values are log2(1 + count). {_CURE}")
-    if _is_rounded_log(sample):
+    if _is_rounded_log(sample) or (is_whole and _lacks_high_values(sample)):
         raise ValueError(
             f"{name} looks log-normalised and rounded: its higher values vary far less than counts do. {_CURE}"
         )
@@ -129,10 +137,23 @@ def _is_scaled(cells: sparse.csr_matrix) -> bool:
     # One factor for all cells normalises nothing, unless it brings them all to a total such as a million.
     if len(np.unique(lowest[whole])) == 1:
         whole &= _is_usual_target(totals)
-    # Paired reads that give many odd counts give ones too.
-    n_odd = np.add.reduceat(cells.data % 2 == 1, starts, dtype=np.int64)
-    whole |= (lowest == 2) & mostly_tied & (n_odd >= _TIES_OF_A_WHOLE_SCALE)
     return (fractional | whole).sum() > max(_SCALED_CELLS * (sizes > 1).sum(), 1)
+
+
+def _skips_values(cells: sparse.csr_matrix) -> bool:
+    """Whether cells lack a small number just below a common one, as when 1, 2, 3 became 1, 3, 4.
+
+    Paired reads skip odd numbers, so the common one must be odd.
+    """
+    n_cells, sizes, width = cells.shape[0], np.diff(cells.indptr), _LARGEST_SKIPPED_VALUE + 3
+    places = np.repeat(np.arange(n_cells) * width, sizes) + np.minimum(cells.data, width - 1).astype(np.int64)
+    times = np.bincount(places, minlength=n_cells * width).reshape(n_cells, width)
+    odd = np.arange(3, width - 1, 2)
+    skips = (times[:, odd] >= _TIES_OF_A_WHOLE_SCALE) & (
+        np.minimum(times[:, odd - 1], times[:, odd - 2]) == 0
+    )
+    starts_low = times[:, :_SMALLEST_WHOLE_SCALE].any(1)
+    return (skips.any(1) & starts_low).sum() > max(_SCALED_CELLS * n_cells, 1)
 
 
 def _has_one_total(cells: sparse.csr_matrix) -> bool:
@@ -173,8 +194,7 @@ def _is_rounded_log(cells: sparse.csr_matrix) -> bool:
     mean, square = (np.bincount(cells.indices, cells.data**power, n_genes) / n_cells for power in (1, 2))
     variance = square - mean**2
     totals, squares = (np.add.reduceat(cells.data**power, starts, dtype=float) for power in (1, 2))
-    n_distinct = len(np.unique(np.add.reduceat(cells.data * (cells.indices + 1.0), starts)))
-    if n_distinct < _DISTINCT_CELLS or mean.var() < _UNLIKE_GENES * variance.mean() / n_cells:
+    if _are_copies(cells) or mean.var() < _UNLIKE_GENES * variance.mean() / n_cells:
         return False
     high = mean >= max(_TELLING_MEAN, mean.max() / 2)
     if (high & (variance < _VARIANCE_OF_LOGARITHMS * mean)).sum() >= max(_TELLING_GENES, high.sum() / 3):
@@ -187,6 +207,38 @@ def _is_rounded_log(cells: sparse.csr_matrix) -> bool:
         and 0 < spread < _VARIANCE_OF_LOGARITHMS * level * (sizes - 1).sum()
         and np.gcd.reduce(cells.data.astype(int)) == 1
     )
+
+
+def _lacks_high_values(cells: sparse.csr_matrix) -> bool:
+    """Whether genes' small values stop sooner than counting allows, in whichever cells have the gene.
+
+    For any mixture of Poissons, the first and third factorial moments multiply to at least the second's square.
+    """
+    values, high = cells.data.astype(float), cells.data[cells.data >= _SMALLEST_WHOLE_SCALE]
+    in_pairs = (high % 2 == 0).sum() > 2 / 3 * len(high)
+    if in_pairs or not _LARGEST_CHROMATIN_COUNT < values.max() <= _LARGEST_LOGARITHM:
+        return False
+    first, second, third = (np.bincount(cells.indices, part) for part in _falling_powers(values))
+    telling = (second >= _TELLING_MEAN * first) & (np.bincount(cells.indices) >= _CELLS_WITH_A_GENE)
+    first, second, third = first[telling], second[telling], third[telling]
+    # Cells of one depth are steadier than Poissons.
+    of_totals = [part.sum() for part in _falling_powers(np.add.reduceat(values, cells.indptr[:-1]))]
+    least, rate = min(of_totals[0] * of_totals[2] / of_totals[1] ** 2, 1), second / first
+    deviations = (least - first * third / second**2) / np.sqrt((2 + 6 / rate) / (rate * first))
+    return bool(
+        (deviations > _TELLING_DEVIATIONS).sum() >= max(len(deviations) / 3, 1)
+        and deviations.sum() > _JOINT_DEVIATIONS * len(deviations) ** 0.5
+        and not _are_copies(cells)
+    )
+
+
+def _are_copies(cells: sparse.csr_matrix) -> bool:
+    digests = np.add.reduceat(cells.data * (cells.indices + 1.0), cells.indptr[:-1])
+    return len(np.unique(digests)) < _DISTINCT_CELLS
+
+
+def _falling_powers(values: NDArray) -> tuple[NDArray, NDArray, NDArray]:
+    return values, values * (values - 1), values * (values - 1) * (values - 2)
 
 
 def _is_whole(values: NDArray) -> NDArray[np.bool_]:

@@ -74,7 +74,8 @@ class Registration:
         manager.register_fields(data, **transfer_kwargs)
         self._registry, is_new = manager.registry, "source_registry" in transfer_kwargs
         cells = self.read(data, complete=not is_new)
-        filled = cells.filled()
+        columns = (find_column(data, key) for key in (SAMPLE, self.batch.column) if key is not None)
+        filled = cells.filled([column.to_numpy() for column in columns if column is not None])
         self._check_layers(data, filled, complete=not is_new)
         # A saved model must open with whatever it was trained on.
         if not is_new or transfer_kwargs.get("extend_categories"):

@@ -33,7 +33,9 @@ def finish(module: TopicModule, cells: Cells, train_rows: Rows) -> Results:
         )
         results.expression[modality] = torch.tensor(np.ravel(sums) / len(sample), dtype=torch.float32)
         if isinstance(decoder, PanelDecoder) and decoder.is_deep(sample.counts[decoder.layers[0]]):
-            results.calls[modality] = call_proteins(module, decoder, cells, rows, extent.reach.to(module.device))
+            results.calls[modality] = call_proteins(
+                module, decoder, cells, rows, extent.reach.to(module.device)
+            )
         elif isinstance(decoder, SparseDecoder):
             results.calls[modality] = call_genes(module, decoder, cells, rows, extent, results.counts)
         elif isinstance(decoder, NoisyDecoder):

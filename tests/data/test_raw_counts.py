@@ -14,6 +14,11 @@ def draw(depth, n_cells=300, n_genes=400, spread=0.3):
     return rng.multinomial(depths, rates / rates.sum(1, keepdims=True)).astype(float)
 
 
+def in_some_cells(counts):
+    """Each gene is on in a fifth of the cells, as markers are."""
+    return counts * (np.random.default_rng(0).random(counts.shape) < 0.2)
+
+
 def per(counts, total):
     return counts * total / np.maximum(counts.sum(1, keepdims=True), 1)
 
@@ -42,6 +47,8 @@ def test_size_normalised_cells_are_refused_however_shallow(depth, spread, total)
         *(per(draw(3000, n_genes=12), total).round() for total in (3000, 1e4, 1e6)),
         np.floor(per(draw(3000, n_genes=12), 1e6)),
         np.log1p(draw(3000, n_genes=12)).round(),
+        *(whole(per(draw(1500, n_genes=4000, spread=0.4), 1500))[:, ::2] for whole in (np.round, np.floor)),
+        *(np.round(log(1 + in_some_cells(draw(1000)))) for log in (np.log, np.log2)),
     ],
 )
 def test_normalised_values_that_are_whole_numbers_are_refused(values):
@@ -61,6 +68,8 @@ def test_counts_of_every_kind_pass(depth):
         reads,
         counts > 0,
         2 * counts,
+        counts + rng.binomial(counts.astype(int), 0.9),
+        in_some_cells(counts),
         em,
         uneven,
         counts[[0] * 50],
@@ -93,5 +102,13 @@ def test_real_counts_pass_and_their_rounded_cpm_or_logs_do_not(name):
     counts = sparse.csr_matrix(anndata.read_h5ad(shared_path(f"data/{name}.h5ad")).X[:200]).toarray()
     assert len(sparse_counts(counts)) == 200
     for values in (per(counts, 1e6), np.log1p(per(counts, 1e4)), np.log2(1 + per(counts, 1e6))):
+        with pytest.raises(ValueError, match="normalised"):
+            sparse_counts(values.round())
+
+
+def test_scanpys_default_normalisation_and_logs_of_introns_are_refused_when_rounded():
+    blood = anndata.read_h5ad(shared_path("data/kang.h5ad")).X[:500].toarray()
+    introns = anndata.read_h5ad(shared_path("data/pancreas.h5ad")).layers["unspliced"][:500].toarray()
+    for values in (per(blood, np.median(blood.sum(1))), np.log1p(introns), np.log2(1.0 + introns)):
         with pytest.raises(ValueError, match="normalised"):
             sparse_counts(values.round())

@@ -52,6 +52,18 @@ def test_a_very_large_file_is_checked_in_a_sample_and_then_as_it_is_read(
         dt.DeltaTopic.setup_anndata(write(counts, tmp_path / "samples.h5ad"))
 
 
+def test_a_very_large_files_sample_of_stored_zeros_is_refused(counts, tmp_path, monkeypatch):
+    monkeypatch.setattr(_cells, "_MOST_VALUES_TO_CHECK", 0)
+    monkeypatch.setattr(_cells, "_CHECKED_RUN", 10)
+    counts.obs["sample"] = [f"s{number}" for number in np.arange(counts.n_obs) // 100]
+    counts.obs["batch"] = [f"b{number}" for number in np.arange(counts.n_obs) // 20]
+    dt.DeltaTopic.setup_anndata(write(counts, tmp_path / "whole.h5ad"), batch_key="batch")
+    for layer in counts.layers.values():
+        layer.data[layer.indptr[100] : layer.indptr[200]] = 0
+    with pytest.raises(ValueError, match=r"'s1'.*is empty"):
+        dt.DeltaTopic.setup_anndata(write(counts, tmp_path / "zeros.h5ad"))
+
+
 def test_anndatas_own_backed_mode_trains_and_keeps_the_order(counts, tmp_path):
     counts.write_h5ad(tmp_path / "counts.h5ad")
     model = small.fit(anndata.read_h5ad(tmp_path / "counts.h5ad", backed="r"), dt.BALSAM)
