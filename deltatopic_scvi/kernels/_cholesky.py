@@ -1,22 +1,25 @@
-"""Cholesky factors of many small matrices, one a lane. LAPACK would take them one by one, on one thread."""
+"""Cholesky factors of many small regressions, one a lane. LAPACK would take them one by one, on one thread."""
 
 from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
-from ._jit import empty, inline, is_tuned_for, kernel, share
-from ._simd import WIDTH, Pointer, address, dot_by_lane, load, load_before, splat, sqrt, store
-from ._tiles import floats
+from ._jit import empty, inline, is_tuned_for, kernel, share, worker
+from ._simd import WIDTH, Pointer, address, dot_by_lane, load, product, splat, sqrt, store
+from ._tiles import accumulate_rows, clear, floats
+
+_MARGIN = 1e-5
+"""Added to the diagonal, as a share of it, so that float32's rounding can't make a matrix indefinite."""
+_ROWS_IN_CACHE = 128
 
 
 class PlainFactors:
-    """Of positive definite matrices, each a column of `packed` in the order of `torch.tril_indices`."""
+    """Of `design.T @ diag(w) @ design + diag(r)`, for each row `w` of `weights` and `r` of `ridges`."""
 
-    def __init__(self, packed: torch.Tensor, size: int) -> None:
-        rows, columns = torch.tril_indices(size, size, device=packed.device)
-        matrices = packed.new_zeros(packed.shape[1], size, size)
-        matrices[:, rows, columns] = matrices[:, columns, rows] = packed.T
+    def __init__(self, design: torch.Tensor, weights: torch.Tensor, ridges: torch.Tensor) -> None:
+        matrices = torch.stack([weights @ (design * column[:, None]) for column in design.T], 1)
+        matrices.diagonal(0, 1, 2).mul_(1 + _MARGIN).add_(ridges)
         self._roots = torch.linalg.cholesky_ex(matrices)[0]
 
     def solve(self, vectors: torch.Tensor) -> torch.Tensor:
@@ -30,14 +33,13 @@ class PlainFactors:
 
 
 class _TunedFactors(PlainFactors):
-    def __init__(self, packed: torch.Tensor, size: int) -> None:
-        self._n_matrices, self._size = packed.shape[1], size
-        self._roots = empty(-(-self._n_matrices // WIDTH), len(packed) * WIDTH)
-        _factorise(packed, size, self._roots)
+    def __init__(self, design: torch.Tensor, weights: torch.Tensor, ridges: torch.Tensor) -> None:
+        self._n_matrices, self._size = ridges.shape
+        self._roots = empty(-(-self._n_matrices // WIDTH), self._size * (self._size + 1) // 2 * WIDTH)
+        _factorise(pad(design.T, (0, 0, 0, -self._size % 4)), _tiles(weights), _tiles(ridges), self._roots)
 
     def solve(self, vectors: torch.Tensor) -> torch.Tensor:
-        tiles = pad(vectors, (0, 0, 0, -len(vectors) % WIDTH)).unflatten(0, (-1, WIDTH)).mT
-        return self._run(empty(*tiles.shape).copy_(tiles), invert=False)
+        return self._run(_tiles(vectors), invert=False)
 
     def inverse_diagonals(self) -> torch.Tensor:
         return self._run(empty(len(self._roots), self._size, WIDTH), invert=True)
@@ -47,9 +49,15 @@ class _TunedFactors(PlainFactors):
         return tiles.mT.flatten(0, 1)[: self._n_matrices]
 
 
-def factors(packed: torch.Tensor, size: int) -> PlainFactors:
+def factors(design: torch.Tensor, weights: torch.Tensor, ridges: torch.Tensor) -> PlainFactors:
     """The same as `PlainFactors`, by the fastest means."""
-    return (_TunedFactors if is_tuned_for(packed) else PlainFactors)(packed, size)
+    return (_TunedFactors if is_tuned_for(design, weights, ridges) else PlainFactors)(design, weights, ridges)
+
+
+def _tiles(rows: torch.Tensor) -> torch.Tensor:
+    """A copy as tiles x columns x lanes."""
+    tiles = pad(rows, (0, 0, 0, -len(rows) % WIDTH)).unflatten(0, (-1, WIDTH)).mT
+    return empty(*tiles.shape).copy_(tiles)
 
 
 @inline
@@ -65,21 +73,37 @@ def _forward(root: Pointer, x: Pointer, first: int, stop: int, start: int) -> No
         store(x, start + i * WIDTH, (load(x, start + i * WIDTH) - known) * load(root, _place(i, i)))
 
 
+@worker
+def _fill_row(i: int, by_column: Any, weights: Pointer, scaled: Pointer, out: Pointer) -> None:
+    """One row of the weighted products of the design's columns, up to the diagonal and a little past it."""
+    n_rows, columns = by_column.shape[1], address(by_column)
+    clear(out, (i + 4) * WIDTH)
+    for first in range(0, n_rows, _ROWS_IN_CACHE):
+        n = min(_ROWS_IN_CACHE, n_rows - first)
+        for row in range(n):
+            store(
+                scaled, row * WIDTH, columns[i * n_rows + first + row] * load(weights, (first + row) * WIDTH)
+            )
+        for j in range(0, i + 1, 4):
+            four = product(columns, j * n_rows + first, n_rows, 1, scaled, 0, WIDTH, n)
+            accumulate_rows(out, j * WIDTH, WIDTH, four)
+
+
 @kernel
-def _factorise(thread: int, n_threads: int, packed: Any, size: int, roots: Any) -> None:
+def _factorise(thread: int, n_threads: int, by_column: Any, weights: Any, ridges: Any, roots: Any) -> None:
     """The diagonals hold reciprocals."""
     first, last = share(len(roots), thread, n_threads)
-    source, (n_entries, n_matrices) = address(packed), packed.shape
+    scaled, entries = floats(_ROWS_IN_CACHE * WIDTH), floats((len(by_column) + 4) * WIDTH)
     for tile in range(first, last):
-        root = address(roots[tile])
-        for entry in range(n_entries):
-            start = entry * n_matrices
-            store(root, entry * WIDTH, load_before(source, start + tile * WIDTH, start + n_matrices))
-        for i in range(size):
-            row = _place(i, 0)
-            _forward(root, root, 0, i, row)
-            rest = load(root, _place(i, i)) - dot_by_lane(root, root, i * WIDTH, row, row)
-            store(root, _place(i, i), 1 / sqrt(rest))
+        root, row = address(roots[tile]), address(entries)
+        for i in range(ridges.shape[1]):
+            _fill_row(i, by_column, address(weights[tile]), address(scaled), row)
+            _forward(root, row, 0, i, 0)
+            for j in range(i):
+                store(root, _place(i, j), load(row, j * WIDTH))
+            diagonal = load(row, i * WIDTH) * (1 + _MARGIN) + load(address(ridges[tile]), i * WIDTH)
+            store(root, _place(i, i), 1 / sqrt(diagonal - dot_by_lane(row, row, i * WIDTH)))
+    scaled[0] = entries[0] = 0  # the pointers alone wouldn't keep them alive
 
 
 @kernel

@@ -8,7 +8,7 @@ from torch.nn.functional import embedding
 
 from ._counts import SparseCounts
 from ._jit import empty, is_tuned_for, kernel, share, worker
-from ._simd import WIDTH, address, clip, exp, load, splat, store, total
+from ._simd import WIDTH, address, clip, exp, load, log, splat, store, total
 from ._special import log_rising_factorial
 from ._tiles import GENES_IN_CACHE, Linear, Tile, backpropagate, floats, load_cells, new_tile, predict
 
@@ -86,9 +86,10 @@ class _Tuned(torch.autograd.Function):
 
 
 @worker
-def _fill_rates(tile: Tile, linear: Linear, concentrations: Any) -> None:
+def _fill_rates(tile: Tile, linear: Linear, normalisers: Any) -> None:
+    """Also sets the tile's scales, and turns the cells' totals in `normalisers` into their terms of the likelihood."""
     n_genes, rates = len(linear.weights), address(tile.values)
-    sums = splat(0)
+    concentrations = splat(0)
     for first in range(0, n_genes, GENES_IN_CACHE):
         last = min(first + GENES_IN_CACHE, n_genes)
         predict(tile, linear, first, last)
@@ -97,42 +98,42 @@ def _fill_rates(tile: Tile, linear: Linear, concentrations: Any) -> None:
             rate = exp(clip(load(rates, at), -MAX_LOG_RATE, MAX_LOG_RATE))
             store(rates, at, rate)
             partial += rate
-        sums += partial
-    store(address(concentrations), 0, sums)
+        concentrations += partial
+    value, slope = log_rising_factorial(concentrations, load(address(normalisers), 0))
+    store(address(normalisers), 0, value)
+    store(address(tile.scales), 0, 0 - slope / concentrations)
 
 
 @worker
-def _score_cell(
-    tile: Tile, lane: int, genes: Any, values: Any, concentration: float, depth: float, scratch: Any
-) -> float:
-    """One cell's log-likelihood; its rates become the gradient in the log rates, over the cell's scale.
+def _score_cell(tile: Tile, lane: int, genes: Any, values: Any, scratch: Any, places: Any) -> float:
+    """The terms of one cell's non-zeros. Its rates become the gradient in the log rates, over the cell's scale.
 
-    At a zero count that is the rate itself, so only the non-zeros are rewritten.
+    At a zero count that is the rate itself. Most other counts are 1, and need only a logarithm.
     """
-    rates, index, counts, n = address(tile.values), address(genes), address(values), len(genes)
-    work, second = address(scratch), len(scratch) // 2
-    for i in range(n):
-        work[i] = rates[index[i] * WIDTH + lane]
-        work[second + i] = counts[i]
-    # A zero count scores zero, which pads the last vector.
-    store(work, n, splat(1))
-    store(work, second + n, splat(0))
-    # The normaliser is the same function of the sums, so it rides along after the padding.
-    end = (n + WIDTH - 1) // WIDTH * WIDTH
-    store(work, end, splat(concentration))
-    store(work, second + end, splat(depth))
-    score = value = splat(0)
-    for i in range(0, end + 1, WIDTH):
+    rates, index, counts, place_of = address(tile.values), address(genes), address(values), address(places)
+    of_ones, of_others, other_counts = address(scratch[0]), address(scratch[1]), address(scratch[2])
+    inverse = np.float32(1) / tile.scales[lane] if tile.scales[lane] != 0 else np.float32(0)
+    n_others = 0
+    for i in range(len(genes)):
+        # Written to both lists, and kept in one without a branch.
+        place = index[i] * WIDTH + lane
+        of_ones[i - n_others] = of_others[n_others] = rate = rates[place]
+        other_counts[n_others], place_of[n_others], rates[place] = counts[i], place, rate + inverse
+        n_others += counts[i] != 1
+    # These score zero, which pads the last vectors.
+    store(of_ones, len(genes) - n_others, splat(1))
+    store(of_others, n_others, splat(1))
+    store(other_counts, n_others, splat(0))
+    score = splat(0)
+    for i in range(0, len(genes) - n_others, WIDTH):
+        score += log(load(of_ones, i))
+    for i in range(0, n_others, WIDTH):
+        value, slope = log_rising_factorial(load(of_others, i), load(other_counts, i))
         score += value
-        value, slope = log_rising_factorial(load(work, i), load(work, second + i))
-        store(work, second + i, slope)
-    store(work, end, value)
-    scale = tile.scales[lane] = -work[second + end] / concentration
-    if scale != 0:
-        inverse = np.float32(1) / scale
-        for i in range(n):
-            rates[index[i] * WIDTH + lane] = work[i] + work[second + i] * inverse
-    return total(score) - work[end]
+        store(of_others, i, load(of_others, i) + slope * inverse)
+    for i in range(n_others):
+        rates[place_of[i]] = of_others[i]
+    return total(score)
 
 
 @worker
@@ -140,17 +141,22 @@ def _evaluate_cells(
     thread: int, order: Any, offsets: Any, genes: Any, values: Any, totals: Any, theta: Any, batch: Any,
     linear: Linear, with_gradients: bool, per_cell: Any, d_theta: Any,
 ) -> None:  # fmt: skip
-    tile, concentrations = new_tile(linear, thread), floats(WIDTH)
-    scratch = floats(2 * WIDTH * (len(linear.weights) // WIDTH + 2))
+    tile, normalisers, room = (
+        new_tile(linear, thread),
+        floats(WIDTH),
+        WIDTH * (len(linear.weights) // WIDTH + 2),
+    )
+    scratch, places = floats(3 * room).reshape(3, room), np.empty(room, np.int64)
     for first in range(0, len(order), WIDTH):
         cells = order[first : first + WIDTH]
         load_cells(tile, cells, theta, batch)
-        _fill_rates(tile, linear, concentrations)
-        for lane in range(len(cells)):
-            cell = cells[lane]
+        for lane in range(WIDTH):
+            normalisers[lane] = totals[cells[lane]] if lane < len(cells) else 0
+        _fill_rates(tile, linear, normalisers)
+        for lane, cell in enumerate(cells):
             row = slice(offsets[cell], offsets[cell + 1])
-            per_cell[cell] = _score_cell(
-                tile, lane, genes[row], values[row], concentrations[lane], totals[cell], scratch
+            per_cell[cell] = (
+                _score_cell(tile, lane, genes[row], values[row], scratch, places) - normalisers[lane]
             )
         if with_gradients:
             backpropagate(tile, linear, thread, cells, d_theta)

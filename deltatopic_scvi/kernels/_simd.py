@@ -214,7 +214,8 @@ def exp(x: Vector) -> Vector:
     # Adding 1.5 * 2**23 rounds to a whole number.
     n = (x * 1.4426950408889634 + 12582912.0) - 12582912.0
     r = (x - n * 0.693359375) + n * 2.1219444005469057e-4
-    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
+    # A minimax fit, whose error of 1e-7 the Taylor series needs a further term for.
+    series = 1 + r * (1 + r * (0.49999232 + r * (0.16667114 + r * (0.041890114 + r * 0.008312525))))
     return series * _from_exponent(n + 127)
 
 

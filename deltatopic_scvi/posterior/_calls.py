@@ -77,8 +77,11 @@ class GeneModel:
         )
         self._pilot = evidence.curvature.amin(0).sum(1).argsort(descending=True, stable=True)[:_PILOT_GENES]
         # Frequencies don't change when all of a topic's loadings move together, so training leaves that loose.
-        self._zero = (level - self._baseline(level, evidence))[:, self._pilot].quantile(0.5, 1, True)
-        baseline = self._baseline(level - self._zero, evidence)
+        pilot = level[:, self._pilot]
+        self._zero = (pilot - self._baseline(pilot, evidence.curvature[:, self._pilot])).quantile(
+            0.5, 1, True
+        )
+        baseline = self._baseline(level - self._zero, evidence.curvature)
         effects = level - self._zero - baseline
         precision = evidence.curvature * _matching_the_null(-effects * evidence.skew, is_type)
         doubt = 1 + _DOUBT_A_NOISE * pooled.unreliability + _DOUBT_CELLS / pooled.n_cells.clamp_min(1)
@@ -93,11 +96,11 @@ class GeneModel:
         self._slab_guess = modality.slab_variance
         self._slab = torch.full_like(logits[:, :1], modality.slab_variance)
 
-    def _baseline(self, level: torch.Tensor, evidence: Evidence) -> torch.Tensor:
+    def _baseline(self, level: torch.Tensor, curvature: torch.Tensor) -> torch.Tensor:
         """The weighted median over the types, in their columns."""
         own = slice(self._basis.shape[1])
         values, order = level[own][:, :, self._is_type].sort(2)
-        votes = (1 / (1 / evidence.curvature[own][:, :, self._is_type] + _TOPIC_SPREAD)).gather(2, order)
+        votes = (1 / (1 / curvature[own][:, :, self._is_type] + _TOPIC_SPREAD)).gather(2, order)
         votes = votes @ torch.ones(2 * votes.shape[2:]).to(votes).triu()
         return values.gather(2, (votes < votes[:, :, -1:] / 2).sum(2, True)) * self._is_type
 

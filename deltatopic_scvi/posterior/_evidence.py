@@ -19,7 +19,7 @@ _LARGEST_DISPERSION = 2.0
 its square. As a dispersion, it would make even a hundredfold rise in a rare topic look like chance."""
 _LEAST_BURSTS = 5.0
 """A gene whose molecules lie in effectively fewer pools keeps its whole dispersion, or one cell could make a call."""
-_FLOATS_OF_CURVATURES, _FLOATS_OF_PRODUCTS, _GENES_IN_CACHE = 2**24, 2**20, 1024
+_FLOATS_OF_CURVATURES, _FEWEST_GENES, _GENES_IN_CACHE = 2**23, 64, 1024
 
 
 class Evidence(NamedTuple):
@@ -37,7 +37,9 @@ def layer_evidence(pools: Pools, is_program: torch.Tensor) -> Evidence:
     """A count's variance is a multiple of its mean that all genes share, plus each gene's own share of its square."""
     n_topics, n_columns, factor = len(is_program), pools.design.shape[1], _shared_overdispersion(pools)
     is_type = torch.nn.functional.pad(~is_program, (0, n_columns - n_topics))
-    step = min(max(2 * _FLOATS_OF_CURVATURES // n_columns**2, 16), _GENES_IN_CACHE)
+    step = min(
+        max(_FLOATS_OF_CURVATURES // n_columns**2 // _FEWEST_GENES, 1) * _FEWEST_GENES, _GENES_IN_CACHE
+    )
     parts = [
         _regress(pools.part(slice(first, first + step)), is_type, factor)
         for first in range(0, len(pools.genes), step)
@@ -73,7 +75,7 @@ def _regress(pools: Pools, is_type: torch.Tensor, factor: torch.Tensor) -> tuple
     for turn in range(_CURVATURES + 1):
         weights = 1 / _variance_over_mean(observed, means, pools.sizes, factor, freedom, largest)
         if turn != _CURVATURES - 1:  # between these, the first serves well enough
-            root = factors(_curvature(weights * means, design, ridge), design.shape[1])
+            root = factors(design, weights * means, ridge)
         for _ in range(_STEPS_A_CURVATURE if turn < _CURVATURES else 1):
             slope = (weights * (observed - means)) @ design - ridge * (level - typical)
             step = root.solve(slope).nan_to_num(0, 0, 0)
@@ -103,19 +105,3 @@ def _variance_over_mean(
     dispersion = (excess / (squares + 1e-12)).minimum(largest)
     bursts = (excess - dispersion * squares).relu() / (weights.sum(1, True) + 1e-12)
     return torch.addcmul(factor + bursts, dispersion, per_cell)
-
-
-def _curvature(weights: torch.Tensor, design: torch.Tensor, ridge: torch.Tensor) -> torch.Tensor:
-    """Pairs of columns x genes: the lower triangles, as `factors` takes them."""
-    by_column, size = design.T.contiguous(), design.shape[1]
-    pairs = torch.tril_indices(size, size, device=design.device)
-    curvature, step = (
-        weights.new_empty(pairs.shape[1], len(weights)),
-        max(_FLOATS_OF_PRODUCTS // len(design), 1),
-    )
-    for (rows, columns), out in zip(pairs.split(step, 1), curvature.split(step), strict=True):
-        torch.mm(by_column.index_select(0, rows).mul_(by_column.index_select(0, columns)), weights.T, out=out)
-    diagonal = torch.arange(1, size + 1, device=design.device).cumsum(0) - 1
-    # The margin keeps float32's rounding from making it indefinite.
-    curvature[diagonal] = curvature[diagonal] * (1 + 1e-5) + ridge.T
-    return curvature

@@ -109,7 +109,7 @@ def cross_fit(module: TopicModule, decoder: SparseDecoder, cells: Cells, rows: R
     jackknife = (n_folds - 1) * (topics - usual[:, None]).square_().mean(0).mean(0)
     return CrossFit(
         by_fold,
-        (jackknife / ((usual - usual.mean(0)).square_().mean(0) + 1e-12)).clamp_max(1),
+        (jackknife / (usual.var(0, correction=0) + 1e-12)).clamp_max(1),
         usual.sum(0).square() / (usual.square().sum(0) + 1e-12),
     )
 

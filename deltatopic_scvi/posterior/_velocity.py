@@ -86,7 +86,8 @@ def _follow(flow: Flow, spliced: Levels, unspliced: Levels, shares: np.ndarray) 
     zscores = state_zscores(*flow.evidence).clip(_RESTING_ZSCORE)
     dropped = mean * (_RESTING_ZSCORE / zscores[:, None]) ** 4
     mean, covariance = mean - dropped, covariance + dropped[:, :, None] * dropped[:, None]
-    along, gradients = np.einsum("md,mdj->mj", mean, slopes), slopes @ spliced.mean
+    along = np.einsum("md,mdj->mj", mean, slopes)
+    gradients = np.tensordot(slopes, spliced.mean, 1)  # as one product, where `@` would take one per state
     velocity = along @ spliced.mean
     counting = along**2 @ spliced.noise((spliced.mean + level) / 2)
     variance = counting + (gradients * (covariance @ gradients)).sum(1)

@@ -11,8 +11,6 @@ from scipy.spatial.distance import cdist
 from scipy.special import softmax
 from sklearn.cluster import kmeans_plusplus
 
-from .._pooling import members
-
 Array = NDArray[np.float64]
 
 CELLS_FOR_STATES = 8192
@@ -75,11 +73,17 @@ def state_weights(theta: NDArray[np.floating], centres: NDArray[np.floating]) ->
 
 def pool_states(counts: sparse.csr_matrix, codes: NDArray[np.integer]) -> Levels:
     """From cells x genes counts, and each cell's state."""
-    pools = members(codes, codes.max() + 1).T.tocsr()
-    sums, cell_totals = (pools @ counts).toarray(), np.ravel(counts.sum(1)).astype(float)
-    totals, squared_totals = (pools @ cell_totals).clip(1), pools @ cell_totals**2
+    ordered, bounds = counts[np.argsort(codes, kind="stable")], np.r_[0, np.bincount(codes).cumsum()]
+
+    def summed(values: NDArray) -> Array:
+        # A state's cells become one row, whose repeated genes add up.
+        arrays = (values, ordered.indices, ordered.indptr[bounds])
+        return sparse.csr_matrix(arrays, (len(bounds) - 1, counts.shape[1])).toarray().astype(float)
+
+    sums, cell_totals = summed(ordered.data), np.ravel(counts.sum(1)).astype(float)
+    totals, squared_totals = np.bincount(codes, cell_totals).clip(1), np.bincount(codes, cell_totals**2)
     # Under Poisson noise x(x − 1) has the mean μ², and each gene's excess over that is its dispersion.
-    pairs = np.bincount(counts.indices, counts.data * (counts.data - 1.0), counts.shape[1])
+    pairs = summed(np.square(ordered.data)).sum(0) - sums.sum(0)
     poisson_pairs = (squared_totals / totals**2) @ (sums * (sums - 1)).clip(0)
     dispersions = ((pairs + 1) / (poisson_pairs + 1) - 1).clip(0)
     depths = _robust_depths(sums, totals)
