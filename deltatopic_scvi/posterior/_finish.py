@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from .._keys import SPLICED, UNSPLICED
-from .._pooling import pool
-from ..data import Cells, Rows
+from ..data import Cells, Minibatch, Rows
+from ..kernels import sum_by_gene
 from ..module import TopicModule, set_anchors
 from ..nn import NoisyDecoder, PanelDecoder, SparseDecoder
 from ._calls import call_genes
@@ -28,10 +28,7 @@ def finish(module: TopicModule, cells: Cells, train_rows: Rows) -> Results:
     results, rows = Results(), cells.sample(cells.rows(), _MOST_CELLS, np.random.default_rng(0))
     extent, results.counts = count_by_topic(module, cells, rows)
     for modality, decoder in module.decoders.items():
-        sums = sum(
-            pool(sample.counts[layer].to_scipy(), np.ones((len(sample), 1))) for layer in decoder.layers
-        )
-        results.expression[modality] = torch.tensor(np.ravel(sums) / len(sample), dtype=torch.float32)
+        results.expression[modality] = _mean_counts(sample, decoder.layers)
         if isinstance(decoder, PanelDecoder) and decoder.is_deep(sample.counts[decoder.layers[0]]):
             results.calls[modality] = call_proteins(
                 module, decoder, cells, rows, extent.reach.to(module.device)
@@ -43,3 +40,8 @@ def finish(module: TopicModule, cells: Cells, train_rows: Rows) -> Results:
         if {SPLICED, UNSPLICED} <= set(decoder.layers):
             results.dynamics = fit_dynamics(module, cells)
     return results
+
+
+def _mean_counts(cells: Minibatch, layers: tuple[str, ...]) -> torch.Tensor:
+    ones, parts = torch.ones(len(cells), 1, dtype=torch.float32), [cells.counts[layer] for layer in layers]
+    return torch.cat([sum_by_gene(counts, counts.values, ones) for counts in parts], 1).sum(1) / len(cells)

@@ -7,7 +7,7 @@ are summed exactly. The baseline is integrated over fixed points, so the answer 
 from typing import NamedTuple
 
 import torch
-from torch import einsum
+from torch import tensordot
 
 _MODE_STEPS = 4
 _FLAT_BASELINE = 0.1
@@ -50,12 +50,13 @@ def infer(
     x, n_genes, n_topics, n_bases = levels.mean, levels.mean.shape[1], len(is_type), basis.shape[1]
     precision, log_weight = _states(levels.precision, prior, design)
     pull = (precision * x[None, :, None]).sum(1)
+    pairs = torch.kron(basis, basis)
     # Each state's log-likelihood is linear in the `_powers` of the baseline.
     coefficients = torch.cat(
         [
             (log_weight - 0.5 * (pull * x[:, None]).sum(0))[None],
-            einsum("lb,lsgk->bsgk", basis, pull) * is_type,
-            -0.5 * einsum("lb,mc,lmsgk->bcsgk", basis, basis, precision).flatten(0, 1) * is_type,
+            tensordot(basis.T, pull, 1) * is_type,
+            tensordot(-0.5 * pairs.T, precision.flatten(0, 1), 1) * is_type,
         ]
     )
     coefficients = coefficients.permute(2, 0, 1, 3).flatten(2)
@@ -70,15 +71,15 @@ def infer(
     )
 
     # Moments of the levels less the baseline, within each state.
-    chance, first, second = moments.permute(1, 2, 0, 3).split([1, n_bases, n_bases**2])
-    chance, first = chance[0], einsum("lb,bsgk->lsgk", basis, first) * is_type
-    second = einsum("lb,mc,bcsgk->lmsgk", basis, basis, second.unflatten(0, (n_bases, -1))) * is_type
+    chance, first, second = moments.permute(1, 2, 0, 3).contiguous().split([1, n_bases, n_bases**2])
+    chance, first = chance[0], tensordot(basis, first, 1) * is_type
+    second = tensordot(pairs, second, 1).unflatten(0, (len(x), -1)) * is_type
     residual = chance * x[:, None] - first
     products = residual[:, None] * x[None, :, None] - x[:, None, None] * first + second
 
     on = (torch.arange(len(chance))[None] >> torch.arange(design.shape[1])[:, None] & 1).to(x)
-    gains = einsum("lc,lmsgk->cmsgk", design, precision) * prior.slab[:, None, None]
-    variances = prior.slab[:, None] * (1 - einsum("mc,cmsgk->csgk", design, gains))
+    gains = tensordot(design.T, precision, 1) * prior.slab[:, None, None]
+    variances = prior.slab[:, None] * (1 - (design.T[:, :, None, None, None] * gains).sum(1))
     squares = (gains * (products[None] * gains[:, None]).sum(2)).sum(1) + chance * variances
     pip, mean, square = (
         (values * on[:, :, None, None]).sum(1)
@@ -97,8 +98,8 @@ def _states(precision: torch.Tensor, prior: Prior, design: torch.Tensor) -> tupl
     matrix = (torch.eye(len(precision)).to(precision)[:, :, None, None] * precision)[:, :, None]
     log_weight = torch.zeros_like(precision[:1])
     for column, logit, slab, spike in zip(design.T, *prior, strict=True):
-        image = einsum("lmsgk,m->lsgk", matrix, column)
-        size, outer = einsum("lsgk,l->sgk", image, column), image[:, None] * image
+        image = tensordot(column, matrix, 1)
+        size, outer = tensordot(column, image, 1), image[:, None] * image
         matrix = torch.cat(
             [matrix - outer * (variance / (1 + variance * size)) for variance in (spike, slab)], 2
         )
