@@ -214,9 +214,10 @@ def _lacks_high_values(cells: sparse.csr_matrix) -> bool:
 
     For any mixture of Poissons, the first and third factorial moments multiply to at least the second's square.
     """
-    values, high = cells.data.astype(float), cells.data[cells.data >= _SMALLEST_WHOLE_SCALE]
-    in_pairs = (high % 2 == 0).sum() > 2 / 3 * len(high)
-    if in_pairs or not _LARGEST_CHROMATIN_COUNT < values.max() <= _LARGEST_LOGARITHM:
+    if not _LARGEST_CHROMATIN_COUNT < cells.data.max() <= _LARGEST_LOGARITHM:
+        return False
+    values = cells.data.astype(float)
+    if (values[values >= _SMALLEST_WHOLE_SCALE] % 2 == 0).mean() > 2 / 3:  # paired reads are no such mixture
         return False
     first, second, third = (np.bincount(cells.indices, part) for part in _falling_powers(values))
     telling = (second >= _TELLING_MEAN * first) & (np.bincount(cells.indices) >= _CELLS_WITH_A_GENE)

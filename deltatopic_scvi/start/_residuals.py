@@ -10,9 +10,11 @@ from ._topics import Topics, as_activity
 
 _LEAST_COHERENCE, _COHERENCE_DEVIATIONS = 0.5, 6.0
 """What a program's genes must share: over their own variance, and in standard deviations of chance."""
-_GENES, _LEADING_GENES = 100, 10
+_GENES, _LEADING_GENES, _LEADING_WHILE_SEARCHING = 100, 10, 3
 """A search keeps so many genes, and the leading ones count alike, so that no single gene makes a program."""
-_STARTS, _ROUNDS = 32, 5
+_STARTS, _STARTS_FOR_FEW_CELLS, _ROUNDS = 24, 8, 10
+_LARGEST_SAY = 4.0
+"""Of one cell. Without a limit, searches drift to the oddest cells; with one, they miss what a handful of cells have."""
 _HELD_OUT = 4
 """Every so many-th cell stays out of the search, and judges what it found."""
 _MOST_PROGRAMS, _SAME_PROGRAM = 8, 0.3
@@ -78,17 +80,20 @@ class Residuals:
     def search(self, limit: int) -> torch.Tensor:
         """Features x at most `limit` programs, by sparse power iteration from the first axes below the noise edge."""
         matrix, first = self._spectrum.matrix, self._spectrum.above_noise.shape[1]
-        directions = self._spectrum.loadings[:, first : first + _STARTS]
-        if limit < 1 or len(directions) < 2 * _GENES:
-            return directions[:, :0]
-        directions, held_out = torch.cat([directions, -directions], 1), slice(None, None, _HELD_OUT)
+        axes, held_out = self._spectrum.loadings[:, first : first + _STARTS], slice(None, None, _HELD_OUT)
+        if min(limit, axes.shape[1]) < 1 or len(axes) < 2 * _GENES:
+            return axes[:, :0]
+        few = axes[:, :_STARTS_FOR_FEW_CELLS]
+        directions, n_limited = torch.cat([axes, -axes, few, -few], 1), 2 * axes.shape[1]
         for _ in range(_ROUNDS):
-            scores = self._scores(matrix, _few_genes(directions))
-            # A program is on in few cells, so those at the top count most.
-            scores = self._left(matrix, scores + scores.relu().square() / 2)
-            scores[held_out] = 0
-            directions = matrix.transposed_times(scores)
-        directions = _few_genes(directions)
+            scores = self._scores(matrix, _few_genes(directions, _LEADING_WHILE_SEARCHING))
+            # A program is on in few cells, so only those at the top count.
+            says = (scores / (scores.std(0) + 1e-12) - 1).relu()
+            says[:, :n_limited].clamp_max_(_LARGEST_SAY)
+            says = self._left(matrix, says)
+            says[held_out] = 0
+            directions = matrix.transposed_times(says)
+        directions = _few_genes(directions, _LEADING_GENES)
         coherence = self._coherence(directions, held_out)
         kept: list[int] = []
         similar = (torch.corrcoef(self._scores(matrix, directions).T).abs() > _SAME_PROGRAM).cpu()
@@ -108,6 +113,6 @@ class Residuals:
         return topics.with_shared(as_activity(scores, noise, scores.new_zeros(len(scores))))
 
 
-def _few_genes(directions: torch.Tensor) -> torch.Tensor:
-    top = directions.topk(_GENES + 1, 0).values
-    return (directions.minimum(top[_LEADING_GENES - 1]) - top[-1] / 2) * (directions > top[-1].relu())
+def _few_genes(directions: torch.Tensor, n_leading: int) -> torch.Tensor:
+    top = directions.T.contiguous().topk(_GENES + 1).values.T
+    return (directions.minimum(top[n_leading - 1]) - top[-1] / 2) * (directions > top[-1].relu())
