@@ -14,7 +14,7 @@ _GENES, _LEADING_GENES, _LEADING_WHILE_SEARCHING = 100, 10, 3
 """A search keeps so many genes, and the leading ones count alike, so that no single gene makes a program."""
 _STARTS, _STARTS_FOR_FEW_CELLS, _ROUNDS = 24, 8, 10
 _LARGEST_SAY = 4.0
-"""Of one cell. Without a limit, searches drift to the oddest cells; with one, they miss what a handful of cells have."""
+"""Of one cell. Without a limit, searches drift to the oddest cells; with one, they miss what a handful have."""
 _HELD_OUT = 4
 """Every so many-th cell stays out of the search, and judges what it found."""
 _MOST_PROGRAMS, _SAME_PROGRAM = 8, 0.3

@@ -5,6 +5,7 @@ import torch
 
 from ._algebra import least_squares, with_constant
 from ._clusters import corners, k_means, means, members
+from ._mixtures import are_parts_of_a_whole
 from ._spectrum import Axes
 
 _MOST_CELLS = 4096
@@ -12,8 +13,6 @@ _MOST_DISPLACEMENT = 0.15
 """A type's module takes the place of what else a cell is, so for it this is near 1, and for a program near 0."""
 _EXCLUSIVE = 0.5
 """Where no module displaces so much, the cells may be mixtures, such as spots of tissue, and not types at all."""
-_OF_AN_EVEN_FALL = 0.5
-"""With n parts of one strength, a module has 1 / n of its squared length on the last part's markers."""
 _WITHIN_MANY, _WITHIN_FEW = 0.1, 0.28
 """The least share of a program's variance that lies within types, if it is in many of them or in a few."""
 _RESOLVED = 0.78
@@ -24,13 +23,16 @@ _LEAST_CELLS = 10
 _CELLS_A_COEFFICIENT = 4
 
 
-def are_shared(modules: Axes) -> torch.Tensor:
-    """For each module, whether it varies within many of the types that the other modules tell apart."""
+def are_shared(modules: Axes) -> tuple[torch.Tensor, bool]:
+    """For each module, whether it varies within many of the types that the other modules tell apart.
+
+    And whether those others are the parts of a mixture.
+    """
     n_modules, step = modules.scores.shape[1], -(-len(modules.scores) // _MOST_CELLS)
     scores, halves, weights = modules.scores[::step], modules.halves[:, ::step], modules.weights[::step]
     shared = torch.zeros(n_modules, dtype=torch.bool)
     if n_modules < 2:
-        return shared.to(scores.device)
+        return shared.to(scores.device), False
     all_centres, many = corners(scores, weights), np.clip(n_modules / 2, _FEW_TYPES, _MANY_TYPES)
     true_variances, variances = 4 * weights @ halves.prod(0), weights @ halves.sum(0).square()
     displacements = []
@@ -44,24 +46,12 @@ def are_shared(modules: Axes) -> torch.Tensor:
             resolved = true_variances[others].sum() > _RESOLVED * variances[others].sum()
             in_few = n_types >= _FEW_TYPES and within > _WITHIN_FEW and resolved
             shared[module] = bool(in_few or (n_types >= many and within > _WITHIN_MANY))
-    if max(displacements) < _EXCLUSIVE:
-        shared &= ~_are_parts_of_a_whole(modules.loadings).cpu()
+    parts = are_parts_of_a_whole(modules.loadings).cpu() & (max(displacements) < _EXCLUSIVE)
+    shared &= ~parts
     # Of two types and a treatment, each cuts across the other, and the larger difference is the type.
     if shared.all():
         shared[int(true_variances.argmax())] = False
-    return shared.to(scores.device)
-
-
-def _are_parts_of_a_whole(loadings: torch.Tensor) -> torch.Tensor:
-    """Molecules that mix displace nothing on a log scale, but their shares still sum to 1.
-
-    So there is one part more than there are modules, and its markers fall as any other part rises. Programs that
-    are on or off independently have no such genes in common.
-    """
-    together, n_parts = loadings.sum(1, True), loadings.shape[1] + 1
-    falling_with_others = torch.nn.functional.normalize((loadings - together).relu().square(), dim=0)
-    falls = -(falling_with_others * loadings).sum(0)
-    return (together.pow(3).sum() < 0) & (falls > _OF_AN_EVEN_FALL / n_parts**0.5)
+    return shared.to(scores.device), bool((shared | parts).all())
 
 
 def _one_fewer(points: torch.Tensor, centres: torch.Tensor) -> torch.Tensor:

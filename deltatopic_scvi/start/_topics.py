@@ -6,6 +6,7 @@ import torch
 
 from ._algebra import least_squares, principal, sparse_rotation, with_constant
 from ._clusters import cluster, k_means, means, members
+from ._mixtures import main_parts
 from ._shared import are_shared
 from ._spectrum import Axes
 from ._waypoints import without_waypoints
@@ -69,9 +70,10 @@ def find_topics(axes: Axes) -> Topics:
     if not axes.scores.shape[1]:
         return Topics.of_types(with_constant(axes.scores))
     modules = axes.rotated(sparse_rotation(axes.loadings))
-    is_shared, identity = are_shared(modules), torch.eye(axes.scores.shape[1]).to(axes.scores)
+    (is_shared, is_mixture), identity = are_shared(modules), torch.eye(axes.scores.shape[1]).to(axes.scores)
     shared, rest = modules.rotated(identity[:, is_shared]), modules.rotated(identity[:, ~is_shared])
-    labels = _joined(rest, shared.scores, cluster(rest.scores, rest.weights)[1])
+    labels = main_parts(rest) if is_mixture else cluster(rest.scores, rest.weights)[1]
+    labels = _joined(rest, shared.scores, labels)
     shares = members(labels, int(labels.max()) + 1, rest.scores)
     enough = shares.sum(0) >= min(LEAST_CELLS, len(labels) / shares.shape[1] / 2)
     centres, labels = k_means(rest.scores, without_waypoints(rest, means(rest.scores, shares[:, enough])), 2)

@@ -43,14 +43,20 @@ def test_a_shared_program_is_one_topic_beside_one_for_each_type(model_class, n_t
     assert model.get_loadings()[topic][genes].median() == pytest.approx(np.log(3), abs=0.35)
 
 
-def test_the_parts_of_mixtures_without_pure_cells_are_types_and_not_programs():
-    rng = np.random.default_rng(0)
-    shares, markers = rng.dirichlet(np.full(6, 1.5), 1000), rng.random((6, 600)) < 0.06
+@pytest.mark.parametrize(("n_parts", "evenness", "seed"), [(6, 1.5, 0), (4, 4, 0), (4, 4, 1)])
+def test_the_parts_of_mixtures_without_pure_cells_are_types_with_their_own_genes(n_parts, evenness, seed):
+    rng = np.random.default_rng(seed)
+    shares, markers = rng.dirichlet(np.full(n_parts, evenness), 1000), rng.random((n_parts, 600)) < 0.06
     profiles = np.exp(rng.normal(0, 1, 600) + 2.5 * markers)
     means = shares @ (profiles / profiles.sum(1, keepdims=True)) * 5000
     model = fit(AnnData(rng.poisson(rng.gamma(5, means / 5)).astype(np.float32)))
-    assert (model.n_topics, model.programs) == (6, [])
-    assert min(best_topic(model, part)[1] for part in shares.T) > 0.85
+    assert (model.n_topics, model.programs) == (n_parts, [])
+    topics, correlations = zip(*(best_topic(model, part) for part in shares.T), strict=True)
+    assert min(correlations) > 0.85
+    calls = model.get_gene_table()
+    is_true = markers[[topics.index(topic) for topic in calls.topic], calls.gene.astype(int)]
+    assert (is_true & (calls.effect > 0)).mean() > 0.92
+    assert is_true.sum() > 0.8 * markers.sum()
 
 
 def test_programs_that_also_lower_genes_are_no_parts_of_a_mixture():
@@ -72,6 +78,13 @@ def test_a_program_below_the_noise_edge_is_found_in_the_residuals(monkeypatch):
     assert best_topic(fit(adata), on)[1] > 0.6
     monkeypatch.setattr("deltatopic_scvi.start._residuals._MOST_PROGRAMS", 0)
     assert fit(adata).n_topics == 3
+
+
+@pytest.mark.parametrize("seed", [2, 3])
+def test_a_program_planted_in_3_percent_of_real_cells_is_found(seed):
+    programs = load_shared("programs")
+    adata = programs.plant(programs.interferon(), seed=seed)
+    assert best_topic(fit(adata), adata.obsm["usage"][:, 2])[1] > 0.6
 
 
 def test_few_cells_of_each_type_leave_no_false_program_in_the_residuals():
