@@ -32,7 +32,7 @@ _MAX_PRIOR_LOGIT = 2.0
 _SLAB_GUESS_GENES = 10
 _TOPIC_SPREAD = 0.1
 """The variance of a gene's level between types, which caps one type's say in the first guess of the baseline."""
-_FLOATS_A_CHUNK = 2**16
+_FLOATS_A_CHUNK = 2**15
 
 
 @torch.no_grad()
