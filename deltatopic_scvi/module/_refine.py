@@ -11,7 +11,7 @@ from ..nn import FULL_ACTIVITY, Decoder, ProportionPrior, SparsePrior, Weights
 
 _EVALUATIONS_OF_THE_COUNTS, _EVALUATIONS_OF_A_QUADRATIC = 10, 24
 _MOST_ROUNDS = 8
-_SMALL_GAIN = 3.0
+_SMALL_GAIN = 2.0
 """In nats. A step that promises less is taken on trust, since the quadratic misses only a small part of that."""
 
 Likelihood = Callable[[Minibatch, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
