@@ -23,8 +23,8 @@ from ..stats import q_values, top_genes
 from ._base import TopicModel
 from ._prior import InclusionPrior, as_kept, seeds_from
 
-_OWN_ERROR_SHARE = 0.1
-"""Sure calls would otherwise pay for rows that are most likely false. At 5%, none of those is listed."""
+_OWN_ERROR_SHARE = 0.125
+"""Sure calls would otherwise pay for rows that are no better than a coin's toss. At 5%, a row needs a `pip` of 0.6."""
 _DIRECTIONS = {"up": 1, "down": -1, "both": 0}
 
 
