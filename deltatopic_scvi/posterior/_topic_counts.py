@@ -7,7 +7,7 @@ import torch
 from ..data import Cells, Rows
 from ..kernels import sum_by_gene
 from ..module import TopicModule
-from ..start import reach
+from ..start import means, reach
 from ._results import TopicCounts
 
 _LEAST_CELLS_A_CHUNK = 1024
@@ -35,7 +35,8 @@ def count_by_topic(module: TopicModule, cells: Cells, rows: Rows) -> tuple[Exten
         for chunk in cells.chunks(rows, module.device, size)
     ]
     every = torch.cat(parts)
-    top, together = reach(every), every.T @ every / every.sum(0).clamp_min(1e-12)[:, None]
+    top = reach(every)
+    together = means(every, (every >= _HOLDS * top).to(every))
     sums = {layer: top.new_zeros(2, width, len(top)) for layer, width in module.spec.n_features.items()}
     sizes = {layer: torch.zeros_like(top) for layer in sums}
     for chunk, mixtures in zip(cells.chunks(rows, module.device, size), parts, strict=True):
@@ -48,6 +49,8 @@ def count_by_topic(module: TopicModule, cells: Cells, rows: Rows) -> tuple[Exten
             sums[layer][0] += sum_by_gene(counts, counts.values, holds)
             sums[layer][1] += sum_by_gene(counts, counts.values.sign(), holds)
             sizes[layer] += holds.sum(0)
-    means = {layer: (sums[layer] / sizes[layer].clamp_min(1)).cpu().clone() for layer in sums}
-    counted = {layer: TopicCounts(means[layer][0], means[layer][1], sizes[layer].cpu()) for layer in sums}
+    averages = {layer: (sums[layer] / sizes[layer].clamp_min(1)).cpu().clone() for layer in sums}
+    counted = {
+        layer: TopicCounts(averages[layer][0], averages[layer][1], sizes[layer].cpu()) for layer in sums
+    }
     return Extent(module.prior.is_program.cpu(), top.cpu(), together.cpu()), counted
