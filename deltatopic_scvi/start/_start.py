@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from ..data import Minibatch
@@ -14,6 +13,7 @@ from ._interactions import Interactions, free_of_batches
 from ._joint import JointSpectrum, damping
 from ._parameters import start_branches, start_decoders, start_head
 from ._residuals import Residuals
+from ._sample import with_counts, without_copies
 from ._seeds import match_seeds
 from ._settle import measure_shares
 from ._spectrum import Axes, Spectrum
@@ -26,7 +26,11 @@ _MIXED_PROGRAM_ODDS = 0.5
 
 def start_from_data(module: TopicModule, sample: Minibatch) -> None:
     """Choose the topics and set every parameter. The same cells always give the same start."""
-    sample, spec, generator = with_counts(sample), module.spec, torch.Generator().manual_seed(0)
+    sample, spec, generator = (
+        without_copies(with_counts(sample)),
+        module.spec,
+        torch.Generator().manual_seed(0),
+    )
     limit = spec.n_topics or spec.max_topics
     with torch.no_grad():
         spectrum = spectrum_of(module, sample, 0 if spec.membership == "given" else limit - 1, generator)
@@ -42,16 +46,6 @@ def start_from_data(module: TopicModule, sample: Minibatch) -> None:
             topics = Topics.of_types(mixed / mixed.sum(1, keepdim=True))
     start_at(module, sample, spectrum, topics, columns, _HEAD_STEPS, generator)
     measure_shares(module, topics.mixtures())
-
-
-def with_counts(sample: Minibatch) -> Minibatch:
-    """The cells that have any counts."""
-    filled = sample.totals().cpu().numpy() > 0
-    if not filled.any():
-        raise ValueError(
-            "The training cells have no counts. Filter out empty cells, with `sc.pp.filter_cells`."
-        )
-    return sample if filled.all() else sample.take(np.flatnonzero(filled))
 
 
 def spectrum_of(module: TopicModule, sample: Minibatch, n_axes: int, generator: torch.Generator) -> Spectrum:

@@ -87,6 +87,11 @@ def test_a_program_planted_in_3_percent_of_real_cells_is_found(seed):
     assert best_topic(fit(adata), adata.obsm["usage"][:, 2])[1] > 0.6
 
 
+def test_a_bootstrap_of_the_cells_has_their_topics():
+    adata = with_programs(3, (), n_cells=600, n_genes=2000)
+    assert fit(AnnData(adata.X[np.random.default_rng(0).integers(600, size=600)])).n_topics == 3
+
+
 def test_few_cells_of_each_type_leave_no_false_program_in_the_residuals():
     assert fit(dt.datasets.simulate(200, 4000, 16), dt.DeltaTopic).n_topics == 16
 
