@@ -1,5 +1,6 @@
 """Tuned CPU code, each piece beside the plain torch function that defines it and serves other devices."""
 
+from ._aligned import values_at
 from ._cholesky import factors
 from ._counts import RowSummary, SparseCounts, copy_rows, summarise_rows, to_device
 from ._dirichlet_multinomial import dirichlet_multinomial, log_rates
@@ -38,4 +39,5 @@ __all__ = [
     "sum_by_gene",
     "summarise_rows",
     "to_device",
+    "values_at",
 ]

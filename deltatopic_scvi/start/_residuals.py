@@ -30,10 +30,7 @@ class Residuals:
             part: orthonormal(part.residual(with_constant(known) * part.weights))
             for part in (matrix, spectrum.linear)
         }
-        self._variances = {
-            part: (part.variances - part.transposed_times(basis).square().sum(1) / len(basis)).relu()
-            for part, basis in self._known.items()
-        }
+        self._noise = {part: part.noise(part.transposed_times(basis)) for part, basis in self._known.items()}
 
     def _left(self, matrix: Standardised, by_cell: torch.Tensor) -> torch.Tensor:
         by_cell, known = matrix.residual(by_cell), self._known[matrix]
@@ -41,7 +38,7 @@ class Residuals:
 
     def _scores(self, matrix: Standardised, directions: torch.Tensor) -> torch.Tensor:
         """In units of the noise that independent genes would give."""
-        noise = (self._variances[matrix] @ directions.square() + 1e-12).sqrt()
+        noise = (self._noise[matrix].along(directions).relu() + 1e-12).sqrt()
         return self._left(matrix, matrix.times(directions)) / noise
 
     def _within_batches(self, matrix: Standardised, scores: torch.Tensor) -> torch.Tensor:

@@ -107,7 +107,7 @@ class Spectrum:
             return 0
         scatter = (n_cells**-0.5 + n_genes**-0.5) ** (1 / 3) / (2 * (n_cells**0.5 + n_genes**0.5))
         while True:
-            edge = _edge_without(self.loadings[:, :count] * self.lengths[:count], variances, n_cells)
+            edge = _edge_without(self.loadings[:, :count] * self.lengths[:count], self.matrix)
             above = int((self.lengths > edge * (_EDGE_MARGIN + _EDGE_SCATTERS * scatter)).sum())
             if (above := min(above, int(min(n_cells - 1, n_genes) / 2))) <= count:
                 return count
@@ -120,7 +120,7 @@ class Spectrum:
         lengths, loadings, by_cell = _turn_to_principal(linear, orthonormal(reweighted))
         edges = (
             noise_edge(linear.variances, len(by_cell)),
-            _edge_without(loadings * lengths, linear.variances, len(by_cell)),
+            _edge_without(loadings * lengths, linear),
         )
         n_real = int((lengths > min(_LINEAR_MARGINS[0] * edges[0], _LINEAR_MARGINS[1] * edges[1])).sum())
         self._strengths = lengths[:n_real].tolist()
@@ -172,10 +172,10 @@ def _effective_number(variances: torch.Tensor) -> float:
     return float(variances.sum().square() / (variances.square().sum() + 1e-12))
 
 
-def _edge_without(axes: torch.Tensor, variances: torch.Tensor, n_cells: int) -> float:
+def _edge_without(axes: torch.Tensor, matrix: Standardised) -> float:
     """The noise edge, once features x axes, each as long as its singular value, are taken for signal."""
-    count, n_genes = axes.shape[1], _effective_number(variances)
-    left = (variances - axes.square().sum(1) / n_cells).relu()
+    count, n_cells, n_genes = axes.shape[1], len(matrix.weights), _effective_number(matrix.variances)
+    left = matrix.noise(axes).variances
     # The axes took their share of the noise too.
     return noise_edge(
         left * n_cells / (n_cells - count - 1) * n_genes / max(n_genes - count, 1), n_cells - count

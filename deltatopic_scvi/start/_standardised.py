@@ -1,11 +1,12 @@
 """All layers' counts as one matrix whose noise is even, without ever making it dense."""
 
 from dataclasses import dataclass
+from itertools import combinations
 
 import torch
 
 from ..data import Minibatch
-from ..kernels import SparseCounts, log_normalise, project, sum_by_gene
+from ..kernels import SparseCounts, log_normalise, project, sum_by_gene, values_at
 from ._algebra import orthonormal
 
 _ABUNDANT_COUNT, _ABUNDANT_RATIO = 20.0, 4.0
@@ -35,6 +36,27 @@ class _Block:
 
     def by_cell(self, values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return project(self.counts, values, torch.zeros_like(weights), weights[:, None])[:, 0]
+
+
+class Noise:
+    """Independent between genes, given their genes x layers x layers covariances."""
+
+    def __init__(self, covariances: torch.Tensor) -> None:
+        if covariances.shape[1] == 1:
+            variances, turns = covariances[:, 0], torch.ones_like(covariances)
+        else:
+            variances, turns = (part.to(covariances) for part in torch.linalg.eigh(covariances.cpu()))
+        self._covariances = (turns * variances.relu()[:, None]) @ turns.mT
+        self.variances = variances.relu().flatten()
+        """Of its independent parts."""
+
+    def along(self, directions: torch.Tensor) -> torch.Tensor:
+        """The variance of the cells' scores on each of features x directions."""
+        by_layer = list(enumerate(directions.unflatten(0, (-1, len(self._covariances)))))
+        terms = [
+            self._covariances[:, i, j] @ (first * second) for i, first in by_layer for j, second in by_layer
+        ]
+        return torch.stack(terms).sum(0)
 
 
 class Standardised:
@@ -67,6 +89,24 @@ class Standardised:
         self.widths = [counts.n_genes for counts in cells.counts.values()]
         self._balance([None] * len(self.widths) if like is None else list(like.variances.split(self.widths)))
         self._nuisance = orthonormal(nuisance * self.weights)
+        self._covariances = self._between_layers()
+
+    def _between_layers(self) -> torch.Tensor:
+        """Genes x layers x layers. A burst of transcription shows in all layers, so their noise isn't independent."""
+        blocks, precisions = list(self.blocks.values()), self.weights[:, 0].square()
+        covariances = self.variances.view(len(blocks), -1).T.diag_embed()
+        for (i, first), (j, second) in combinations(enumerate(blocks), 2):
+            products = values_at(first.counts, first.values, second.counts).mul_(second.values)
+            centres = first.centre * second.centre * (precisions @ (first.seen * second.seen))
+            sums = (second.by_gene(products, precisions) - centres) * first.scales * second.scales
+            covariances[:, i, j] = covariances[:, j, i] = sums / len(precisions)
+        return covariances
+
+    def noise(self, axes: torch.Tensor) -> Noise:
+        """What is left once features x axes, each as long as its singular value, are taken for signal."""
+        by_layer = axes.unflatten(0, (len(self.blocks), -1))
+        explained = torch.stack([(by_layer * part).sum(2).T for part in by_layer], 2)
+        return Noise(self._covariances - explained / len(self.weights))
 
     def _balance(self, targets: list[torch.Tensor | None]) -> None:
         """Scale genes and cells in turn, as in Sinkhorn's algorithm."""

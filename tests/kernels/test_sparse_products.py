@@ -12,7 +12,9 @@ from deltatopic_scvi.kernels import (
     scatter,
     sum_by_gene,
     summarise_rows,
+    values_at,
 )
+from deltatopic_scvi.kernels._aligned import plain_values_at
 from deltatopic_scvi.kernels._counts import plain_copy_rows
 from deltatopic_scvi.kernels._pooled import plain_add_to_pools, plain_project_by_fold
 from deltatopic_scvi.kernels._projection import plain_log_normalise, plain_project
@@ -29,6 +31,14 @@ def matrices(draw):
     return dense * np.where(
         rng.random(shape) < draw(st.sampled_from([0, 0.3])), np.float32(0.37), np.float32(1)
     )
+
+
+@given(matrices())
+def test_values_at_another_layers_places_equal_plain_and_dense(dense):
+    other = np.random.default_rng(0).poisson(0.5, dense.shape)
+    counts = sparse_counts(dense)
+    for function in (values_at, plain_values_at):
+        np.testing.assert_array_equal(function(counts, counts.values, sparse_counts(other)), dense[other > 0])
 
 
 @given(matrices(), st.sampled_from([1, 64, 70, 128]))

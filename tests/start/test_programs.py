@@ -92,6 +92,13 @@ def test_a_bootstrap_of_the_cells_has_their_topics():
     assert fit(AnnData(adata.X[np.random.default_rng(0).integers(600, size=600)])).n_topics == 3
 
 
+def test_bursts_that_show_in_both_layers_are_noise():
+    molecules = with_programs(3, (), n_cells=2000, depth=6000, dispersion=0.5).X.toarray().astype(int)
+    spliced = np.random.default_rng(0).binomial(molecules, 0.7)
+    adata = AnnData(layers={"spliced": spliced, "unspliced": molecules - spliced}, shape=molecules.shape)
+    assert fit(adata, dt.DeltaTopic).n_topics == 3
+
+
 def test_few_cells_of_each_type_leave_no_false_program_in_the_residuals():
     assert fit(dt.datasets.simulate(200, 4000, 16), dt.DeltaTopic).n_topics == 16
 
