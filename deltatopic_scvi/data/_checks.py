@@ -149,11 +149,11 @@ def _skips_values(cells: sparse.csr_matrix) -> bool:
     places = np.repeat(np.arange(n_cells) * width, sizes) + np.minimum(cells.data, width - 1).astype(np.int64)
     times = np.bincount(places, minlength=n_cells * width).reshape(n_cells, width)
     odd = np.arange(3, width - 1, 2)
-    skips = (times[:, odd] >= _TIES_OF_A_WHOLE_SCALE) & (
-        np.minimum(times[:, odd - 1], times[:, odd - 2]) == 0
-    )
-    starts_low = times[:, :_SMALLEST_WHOLE_SCALE].any(1)
-    return (skips.any(1) & starts_low).sum() > max(_SCALED_CELLS * n_cells, 1)
+    at_the_start = times[:, :_SMALLEST_WHOLE_SCALE].sum(1, keepdims=True)
+    # Where numbers get commoner as they rise, the lowest are missing by chance.
+    is_common = (times[:, odd] >= _TIES_OF_A_WHOLE_SCALE) & (times[:, odd] <= at_the_start)
+    skips = is_common & (np.minimum(times[:, odd - 1], times[:, odd - 2]) == 0)
+    return skips.any(1).sum() > max(_SCALED_CELLS * n_cells, 1)
 
 
 def _has_one_total(cells: sparse.csr_matrix) -> bool:
@@ -221,6 +221,8 @@ def _lacks_high_values(cells: sparse.csr_matrix) -> bool:
         return False
     first, second, third = (np.bincount(cells.indices, part) for part in _falling_powers(values))
     telling = (second >= _TELLING_MEAN * first) & (np.bincount(cells.indices) >= _CELLS_WITH_A_GENE)
+    if telling.sum() > np.count_nonzero(first) / 2:  # most real genes are rare, unlike a made-up table's
+        return False
     first, second, third = first[telling], second[telling], third[telling]
     # Cells of one depth are steadier than Poissons.
     of_totals = [part.sum() for part in _falling_powers(np.add.reduceat(values, cells.indptr[:-1]))]

@@ -89,6 +89,18 @@ def test_counts_of_one_depth_pass(depth, n_genes):
         assert len(sparse_counts(counts)) == len(counts)
 
 
+@pytest.mark.parametrize("n_genes", [20, 60, 150, 600])
+def test_made_up_tables_of_small_numbers_pass(n_genes):
+    rng, shape = np.random.default_rng(0), (1000, n_genes)
+    for level in range(2, 14):
+        for table in (
+            rng.poisson(level, shape),
+            rng.integers(level, size=shape),
+            rng.binomial(level, 0.3, shape),
+        ):
+            assert len(sparse_counts(table)) == 1000
+
+
 def test_rounding_is_advised_for_ambient_corrected_counts_and_works():
     counts = draw(1000)
     corrected = counts * np.random.default_rng(0).uniform(0.8, 1, counts.shape)
