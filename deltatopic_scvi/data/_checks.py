@@ -153,7 +153,8 @@ def _skips_values(cells: sparse.csr_matrix) -> bool:
     # Where numbers get commoner as they rise, the lowest are missing by chance.
     is_common = (times[:, odd] >= _TIES_OF_A_WHOLE_SCALE) & (times[:, odd] <= at_the_start)
     skips = is_common & (np.minimum(times[:, odd - 1], times[:, odd - 2]) == 0)
-    return skips.any(1).sum() > max(_SCALED_CELLS * n_cells, 1)
+    # Scaling takes the ones from the smallest cells. A factor on some genes leaves every cell its ones.
+    return skips.any(1).sum() > max(_SCALED_CELLS * n_cells, 1) and skips[times[:, 1] == 0].any()
 
 
 def _has_one_total(cells: sparse.csr_matrix) -> bool:

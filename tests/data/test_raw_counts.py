@@ -70,6 +70,7 @@ def test_counts_of_every_kind_pass(depth):
         2 * counts,
         counts + rng.binomial(counts.astype(int), 0.9),
         in_some_cells(counts),
+        *(counts * rng.choice(factors, counts.shape[1]) for factors in ([1, 2, 3], [1, 3], [1, 1, 5])),
         em,
         uneven,
         counts[[0] * 50],
