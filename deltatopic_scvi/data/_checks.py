@@ -145,6 +145,10 @@ def _skips_values(cells: sparse.csr_matrix) -> bool:
 
     Paired reads skip odd numbers, so the common one must be odd.
     """
+    # Scaling takes the ones from the smallest cells. A factor on some genes leaves every cell its ones.
+    lacks_ones = np.minimum.reduceat(cells.data, cells.indptr[:-1]) > 1
+    if not lacks_ones.any():
+        return False
     n_cells, sizes, width = cells.shape[0], np.diff(cells.indptr), _LARGEST_SKIPPED_VALUE + 3
     places = np.repeat(np.arange(n_cells) * width, sizes) + np.minimum(cells.data, width - 1).astype(np.int64)
     times = np.bincount(places, minlength=n_cells * width).reshape(n_cells, width)
@@ -153,8 +157,7 @@ def _skips_values(cells: sparse.csr_matrix) -> bool:
     # Where numbers get commoner as they rise, the lowest are missing by chance.
     is_common = (times[:, odd] >= _TIES_OF_A_WHOLE_SCALE) & (times[:, odd] <= at_the_start)
     skips = is_common & (np.minimum(times[:, odd - 1], times[:, odd - 2]) == 0)
-    # Scaling takes the ones from the smallest cells. A factor on some genes leaves every cell its ones.
-    return skips.any(1).sum() > max(_SCALED_CELLS * n_cells, 1) and skips[times[:, 1] == 0].any()
+    return skips.any(1).sum() > max(_SCALED_CELLS * n_cells, 1) and skips[lacks_ones].any()
 
 
 def _has_one_total(cells: sparse.csr_matrix) -> bool:

@@ -66,11 +66,11 @@ def _place(row: int, column: int) -> int:
 
 
 @inline
-def _forward(root: Pointer, x: Pointer, first: int, stop: int, start: int) -> None:
-    """Divide by the factor, in place, a vector that lies from `x[start]` on and is zero before `first`."""
+def _forward(root: Pointer, x: Pointer, first: int, stop: int) -> None:
+    """Divide by the factor, in place, a vector that is zero before `first`."""
     for i in range(first, stop):
-        known = dot_by_lane(root, x, (i - first) * WIDTH, _place(i, first), start + first * WIDTH)
-        store(x, start + i * WIDTH, (load(x, start + i * WIDTH) - known) * load(root, _place(i, i)))
+        known = dot_by_lane(root, x, (i - first) * WIDTH, _place(i, first), first * WIDTH)
+        store(x, i * WIDTH, (load(x, i * WIDTH) - known) * load(root, _place(i, i)))
 
 
 @worker
@@ -98,7 +98,7 @@ def _factorise(thread: int, n_threads: int, by_column: Any, weights: Any, ridges
         root, row = address(roots[tile]), address(entries)
         for i in range(ridges.shape[1]):
             _fill_row(i, by_column, address(weights[tile]), address(scaled), row)
-            _forward(root, row, 0, i, 0)
+            _forward(root, row, 0, i)
             for j in range(i):
                 store(root, _place(i, j), load(row, j * WIDTH))
             diagonal = load(row, i * WIDTH) * (1 + _MARGIN) + load(address(ridges[tile]), i * WIDTH)
@@ -117,10 +117,10 @@ def _substitute(thread: int, n_threads: int, roots: Any, tiles: Any, invert: boo
             for i in range(size):
                 for j in range(i, size):
                     store(unit, j * WIDTH, splat(1.0 if i == j else 0.0))
-                _forward(root, unit, i, size, 0)
+                _forward(root, unit, i, size)
                 store(x, i * WIDTH, dot_by_lane(unit, unit, (size - i) * WIDTH, i * WIDTH, i * WIDTH))
             continue
-        _forward(root, x, 0, size, 0)
+        _forward(root, x, 0, size)
         for i in range(size - 1, -1, -1):
             solved = load(x, i * WIDTH) * load(root, _place(i, i))
             store(x, i * WIDTH, solved)
